@@ -1,0 +1,58 @@
+"""Grouped-query attention."""
+
+import torch
+from torch import Tensor, nn
+
+from export import ops
+from export.layers.basic import Branch, RMSNorm, linear, merge, row_folds
+from export.step import Step
+from quantize.groups import ScaleGroup
+
+
+class Attention(Branch):
+    """Causal attention, with optional rotary `frequencies`, norms on each query and key head, and a sigmoid gate."""
+
+    def __init__(
+        self,
+        q: nn.Linear,
+        k: nn.Linear,
+        v: nn.Linear,
+        out: nn.Linear,
+        *,
+        head_size: int,
+        frequencies: Tensor | None,
+        norms: tuple[RMSNorm, RMSNorm] | None = None,
+        gate: nn.Linear | None = None,
+    ) -> None:
+        super().__init__()
+        self.heads, self.kv_heads = q.out_features // head_size, k.out_features // head_size
+        self.head_size, self.frequencies, self.gated = head_size, frequencies, gate is not None
+        # The softmax's scale goes into the last weight that touches the queries.
+        scale, self.norm = head_size**-0.5, None
+        if norms:
+            weights = (norms[0].weight * scale).expand(self.heads, -1), norms[1].weight.expand(self.kv_heads, -1)
+            self.norm = RMSNorm(torch.cat(weights), norms[0].eps)
+        else:
+            q = linear(q.weight * scale, None if q.bias is None else q.bias * scale, getattr(q, "storage", "blocks"))
+        self.project, self.out = merge(q, k, v, *([gate] if gate else [])), out
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        projected = self.project(x).unflatten(1, (-1, self.head_size))
+        qk, v, *gate = projected.split([self.heads + self.kv_heads, self.kv_heads] + [self.heads] * self.gated, 1)
+        if self.norm is not None:
+            qk = self.norm(qk)
+        if self.frequencies is not None:
+            qk = ops.rotate(qk.float(), *ops.rotation(step.positions, self.frequencies))
+        q, k = qk.to(v.dtype).split([self.heads, self.kv_heads], 1)
+        output = step.attend(self, q, k, v)
+        return self.out((output * gate[0].sigmoid() if gate else output).flatten(1))
+
+    def readers(self) -> tuple[nn.Linear, ...]:
+        return (self.project,)
+
+    def scale_groups(self) -> list[ScaleGroup]:
+        width = self.kv_heads * self.head_size
+        start = self.out.in_features + width
+        channels = torch.arange(width, device=self.out.weight.device).view(self.kv_heads, -1)
+        shared = channels.repeat_interleave(self.heads // self.kv_heads, 0).flatten()
+        return [ScaleGroup((self.out,), row_folds(self.project, slice(start, start + width)), shared)]

@@ -1,0 +1,42 @@
+"""Rotary positions, and attention over a cache."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from export.ops.library import custom_op
+
+
+def rotation(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, (tokens, pairs). Whole turns are dropped first: a GPU's sine is exact only near zero."""
+    turns = positions.float()[:, None] * (frequencies.to(positions.device) / math.tau)
+    angles = (turns - turns.floor()) * math.tau
+    return angles.cos(), angles.sin()
+
+
+@custom_op
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates channel i of each head against channel i + pairs. x is (tokens, heads, size), with size >= 2 * pairs."""
+    pairs = cos.shape[1]
+    first, second, cos, sin = x[..., :pairs], x[..., pairs : 2 * pairs], cos[:, None], sin[:, None]
+    rest = [x[..., 2 * pairs :]] if x.shape[2] > 2 * pairs else []
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], -1)
+
+
+@custom_op
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Writes k and v into the caches at `positions`, and attends over them. Returns the output and both caches.
+
+    q is (tokens, heads, size), k and v are (tokens, kv_heads, size), and caches are (1, kv_heads, context, size).
+    Written out, because DirectML's GroupQueryAttention is wrong for several tokens over a cache that is not empty.
+    """
+    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
+    q, k, v = (x.to(keys.dtype).transpose(0, 1) for x in (q, k, v))
+    places = positions.view(1, 1, tokens, 1).expand(1, kv_heads, tokens, size)
+    keys, values = keys.scatter(2, places, k[None]), values.scatter(2, places, v[None])
+    future = torch.where(slots > positions.repeat(heads // kv_heads)[:, None], -torch.inf, 0.0).to(keys.dtype)
+    weights = (q.reshape(1, kv_heads, -1, size) @ keys.mT + future).softmax(-1)
+    return (weights @ values).view(heads, tokens, size).transpose(0, 1), keys, values

@@ -1,0 +1,25 @@
+"""Recurrences whose state is the last few rows of their input."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def last_rows(joined: Tensor, size: int, count: Tensor | None) -> Tensor:
+    """The next window of `size` rows, from the old window joined with new rows of which `count` are real."""
+    if count is None:
+        return joined[-size:]
+    return joined.index_select(0, count + torch.arange(size, dtype=torch.int32, device=joined.device))
+
+
+def short_conv(
+    x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A causal depthwise convolution: x (tokens, channels), window (taps - 1, channels), weight (channels, 1, taps, 1).
+
+    It is two-dimensional because only then does ONNX Runtime's CPU provider use its fast depthwise kernel.
+    """
+    channels = x.shape[1]
+    joined = torch.cat([window, x])
+    y = F.conv2d(joined.reshape(1, -1, 1, channels).permute(0, 3, 1, 2), weight, bias, groups=channels)
+    return y.permute(0, 2, 3, 1).reshape(-1, channels), last_rows(joined, len(window), count)

@@ -84,7 +84,9 @@ class Definition(ABC, Generic[C]):
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> C:
         if "quantization_config" in fields and "quantization_config" not in cls.config_type.model_fields:
-            raise DeltaportError("the checkpoint is already quantized (quantization_config). Build from its BF16 edition")
+            raise DeltaportError(
+                "the checkpoint is already quantized (quantization_config). Build from its BF16 edition"
+            )
         try:
             return cls.config_type.model_validate(fields)
         except ValidationError as error:

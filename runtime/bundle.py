@@ -15,8 +15,12 @@ FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, TOKENIZER, TEMPLATE = "manifest.json", "weights.bin", "tokenizer.json", "chat_template.jinja"
 ALIGNMENT = 64
 """Every tensor starts at a multiple of this many bytes."""
+VERIFY_WIDTH = 8
+"""The most tokens that one call can verify and partly take back."""
+CANDIDATES = 128
+"""How many of the best logits a GPU's head graph picks from each row."""
 
-GraphFile = Annotated[str, Field(pattern=r"^graphs/[a-z0-9-]+\.onnx$")]
+GraphFile = Annotated[str, Field(pattern=r"^[a-z0-9-]+\.onnx$")]
 
 
 class Record(BaseModel):
@@ -47,12 +51,30 @@ class StoredMatrix(Record):
     block: Literal[16, 32, 64, 128, 256]
 
 
+class StateTensor(Record):
+    """A recurrent state, or an attention cache: that is one whose axis 2 is "context"."""
+
+    dtype: Literal["float32", "float16"]
+    shape: tuple[PositiveInt | Literal["context"], ...]
+
+    @property
+    def is_cache(self) -> bool:
+        return "context" in self.shape
+
+    def sized(self, context: int) -> tuple[int, ...]:
+        return tuple(context if size == "context" else size for size in self.shape)
+
+
 class Program(Record):
     """The graphs that run the model on one kind of provider."""
 
     provider: Literal["cpu", "dml"]
     needs: tuple[str, ...] = ()
     """The `com.microsoft` operators that older versions of ONNX Runtime lack."""
+    widths: tuple[PositiveInt, ...]
+    """On DirectML, the numbers of tokens that there are graphs for. On the CPU, the most that one call reads."""
+    speculates: bool
+    states: dict[str, StateTensor]
     graphs: dict[str, GraphFile]
 
 
@@ -84,6 +106,11 @@ class Manifest(Record):
     build: dict[str, JsonValue] = {}
     """The settings and the measured errors of the build, for people to read."""
 
+    @property
+    def table_rows(self) -> int:
+        """The width of a row of logits: the vocabulary and the padding."""
+        return self.tensors["output.weight.scales" if "output.weight" in self.matrices else "output.weight"].shape[0]
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -95,7 +122,9 @@ class Bundle:
         """Reads the manifest, and checks that the files it names are whole."""
         folder = Path(folder).expanduser().resolve()
         if not (folder / MANIFEST).is_file():
-            raise DeltaportError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with python -m export.build")
+            raise DeltaportError(
+                f"{folder} is not a bundle: it has no {MANIFEST}. Make one with python -m export.build"
+            )
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
             if (version := fields["format_version"]) > FORMAT_VERSION:

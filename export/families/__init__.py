@@ -17,7 +17,9 @@ FAMILIES: dict[str, type[Definition[Any]]] = {
 
 def family_of(config: dict[str, Any]) -> type[Definition[Any]]:
     if (family := FAMILIES.get(str(config.get("model_type")))) is None:
-        raise DeltaportError(f"model_type {config.get('model_type')!r} is not supported. These are: {', '.join(FAMILIES)}")
+        raise DeltaportError(
+            f"model_type {config.get('model_type')!r} is not supported. These are: {', '.join(FAMILIES)}"
+        )
     return family
 
 

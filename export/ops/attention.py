@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from export.ops.library import custom_op
@@ -18,10 +19,12 @@ def rotation(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
 @custom_op
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotates channel i of each head against channel i + pairs. x is (tokens, heads, size), with size >= 2 * pairs."""
-    pairs = cos.shape[1]
-    first, second, cos, sin = x[..., :pairs], x[..., pairs : 2 * pairs], cos[:, None], sin[:, None]
-    rest = [x[..., 2 * pairs :]] if x.shape[2] > 2 * pairs else []
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], -1)
+    (_, pairs), size = cos.shape, x.shape[2]
+    partners = torch.arange(size, dtype=torch.int32, device=x.device)
+    partners = torch.cat([partners[pairs : 2 * pairs], partners[:pairs], partners[2 * pairs :]])
+    cos = F.pad(torch.cat([cos, cos], 1), (0, size - 2 * pairs), value=1.0)
+    sin = F.pad(torch.cat([-sin, sin], 1), (0, size - 2 * pairs))
+    return x * cos[:, None] + x.index_select(2, partners) * sin[:, None]
 
 
 @custom_op

@@ -1,0 +1,185 @@
+"""Runs PyTorch code on tensors without data, and records each operator as ONNX nodes.
+
+`torch.onnx.export` takes seconds a layer and writes nodes that DirectML refuses. This takes milliseconds, and each
+operator has one lowering that is known to run there.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from export.graphs.builder import Builder, Value
+from export.graphs.targets import Target
+from runtime.bundle import StoredMatrix, StoredTensor
+from runtime.errors import DeltaportError
+
+TOKENS, CONTEXT = 16_777_259, 16_777_289
+"""Stand-ins for sizes that are known only at run time: primes, far above any real size."""
+_SYMBOLS = {TOKENS: "tokens", CONTEXT: "context"}
+
+Lowering = Callable[..., Any]
+"""`(tracer, *arguments)` gives the traced result, or NotImplemented to have the operator's body traced instead."""
+_LOWERINGS: dict[str, tuple[Lowering, bool]] = {}
+
+
+def lowers(*names: str, infer: bool = True) -> Callable[[Lowering], Lowering]:
+    """Registers a lowering. With `infer`, it finds the shape and type of its result in `tracer.result`."""
+
+    def register(lowering: Lowering) -> Lowering:
+        _LOWERINGS.update(dict.fromkeys(names, (lowering, infer)))
+        return lowering
+
+    return register
+
+
+def is_dynamic(size: int) -> bool:
+    return size > TOKENS // 2
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The traced tensors behind a quantized matrix. All have the matrix's leading axes."""
+
+    layout: StoredMatrix
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
+        zeros = None if self.zeros is None else change(self.zeros)
+        return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros)
+
+
+class Tracer(TorchDispatchMode):
+    """Traced tensors live on the meta device. Operators on constants alone are computed at once, on the CPU."""
+
+    _specs: dict[object, Any] = {}  # noqa: RUF012 - PyTorch's shape inference is slow, and layers repeat
+
+    def __init__(self, target: Target, tensors: Mapping[str, StoredTensor], matrices: Mapping[str, StoredMatrix]):
+        super().__init__()
+        self.target, self.tensors, self.matrices = target, tensors, matrices
+        self.builder = Builder()
+        self.result: Any = None
+        """The shape and type of what the operator being lowered returns."""
+        self._meanings: dict[int, tuple[Tensor, str | Packed]] = {}
+        self._traced: dict[str, Tensor] = {}
+
+    def input(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._tensor(self.builder.declare(_value(Spec(shape, dtype)), name), Spec(shape, dtype))
+
+    def bind(self, tensor: Tensor, name: str) -> Tensor:
+        """Lets a tensor without data stand for the stored weight `name`."""
+        if (layout := self.matrices.get(name)) is None:
+            self._meanings[id(tensor)] = tensor, self.name(self._stored(name))
+        else:
+            codes, scales = (self._stored(f"{name}.{part}") for part in ("codes", "scales"))
+            zeros = self._stored(f"{name}.zeros") if f"{name}.zeros" in self.tensors else None
+            self.pack(tensor, Packed(layout, codes, scales, zeros))
+        return tensor
+
+    def pack(self, tensor: Tensor, packed: Packed) -> Tensor:
+        self._meanings[id(tensor)] = tensor, packed
+        return tensor
+
+    def packed(self, tensor: Tensor) -> Packed | None:
+        _, meaning = self._meanings.get(id(tensor), (None, None))
+        return meaning if isinstance(meaning, Packed) else None
+
+    def name(self, value: Tensor | Sequence[int] | int | None) -> str:
+        """The ONNX name of a traced tensor or a constant. Plain integers become int64, and None an omitted input."""
+        if value is None:
+            return ""
+        if not isinstance(value, Tensor):
+            return self.builder.constant(np.array(value, np.int64))
+        if not value.is_meta:
+            return self.builder.constant(np.array(value.numpy(force=True)))
+        _, meaning = self._meanings.get(id(value), (None, None))
+        if not isinstance(meaning, str):
+            kind = "a quantized weight outside a linear layer" if meaning else "a tensor that is no parameter or buffer"
+            raise DeltaportError(f"the model uses {kind}, of shape {list(value.shape)}")
+        return meaning
+
+    def emit(self, op: str, *inputs: Any, like: Any, **attributes: Any) -> Any:
+        """Adds a node whose result, or list of results, has the shape and type of `like`."""
+        specs = like if isinstance(like, list) else [like]
+        names = self.builder.add(op, [self.name(each) for each in inputs], [_value(s) for s in specs], **attributes)
+        results = [self._tensor(name, spec) for name, spec in zip(names, specs, strict=True)]
+        return results if isinstance(like, list) else results[0]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func._schema.name.replace("aten::", "")
+        if name == "empty":
+            return func(*args, **kwargs)
+        if name in {"new_zeros", "new_ones", "new_full"} or not _any_traced([*args, *kwargs.values()]):
+            return _constant(func, args, kwargs)
+        with self:
+            if name in _LOWERINGS:
+                lowering, infer = _LOWERINGS[name]
+                self.result = self._infer(func, args, kwargs) if infer else None
+                if (result := lowering(self, *args, **kwargs)) is not NotImplemented:
+                    return result
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        raise DeltaportError(f"the model uses {func}, which has no lowering to ONNX")
+
+    def _infer(self, func: Any, args: Any, kwargs: Any) -> Any:
+        key = func, _signature(args), _signature(list(kwargs.items()))
+        if key not in self._specs:
+            with torch._C._DisableTorchDispatch():
+                result = func(*_without_data(args), **kwargs)
+            many = isinstance(result, list | tuple)
+            self._specs[key] = [Spec(r.shape, r.dtype) for r in result] if many else Spec(result.shape, result.dtype)
+        return self._specs[key]
+
+    def _tensor(self, name: str, spec: Spec | Tensor) -> Tensor:
+        if name not in self._traced:
+            tensor = self._traced[name] = torch.empty(tuple(spec.shape), dtype=spec.dtype, device="meta")
+            self._meanings[id(tensor)] = tensor, name
+        return self._traced[name]
+
+    def _stored(self, name: str) -> Tensor:
+        stored = self.tensors[name]
+        if not self.target.static:
+            self.builder.external[name] = stored
+        return self.input(name, stored.shape, getattr(torch, stored.dtype))
+
+
+def _value(spec: Spec | Tensor) -> Value:
+    shape = tuple(_SYMBOLS.get(size, "") if is_dynamic(size) else size for size in spec.shape)
+    return Value(np.dtype(str(spec.dtype).removeprefix("torch.")), shape)
+
+
+def _any_traced(values: Sequence[Any]) -> bool:
+    return any(v.is_meta if isinstance(v, Tensor) else isinstance(v, list | tuple) and _any_traced(v) for v in values)
+
+
+def _constant(func: Any, args: Any, kwargs: Any) -> Any:
+    sizes = [size for arg in args for size in (arg if isinstance(arg, list) else [arg])]
+    if any(size in _SYMBOLS for size in sizes if isinstance(size, int)):
+        raise DeltaportError(f"the model makes a tensor as long as its input with {func}. Use step.positions")
+    if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+        kwargs = kwargs | {"device": torch.device("cpu")}
+    return func(*(torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args), **kwargs)
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _without_data(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return [_without_data(each) for each in value] if isinstance(value, list | tuple) else value

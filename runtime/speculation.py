@@ -1,0 +1,119 @@
+"""Guesses tokens ahead, from the text so far or with the model's draft layer, when that measures faster."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from statistics import median
+
+import numpy as np
+
+from runtime.bundle import VERIFY_WIDTH
+from runtime.engine import Engine
+
+_LONGEST_MATCH = 8
+_MIN_GAIN = 0.1
+_MAX_CREDIT, _CREDIT_PER_TOKEN = 12.0, 0.02
+_Kind = tuple[str, int]
+
+
+class Speculator:
+    """All costs and gains are in plain decoding steps.
+
+    Each guess has a kind (how long its match was, or how sure the draft layer was), and each kind a record of being
+    right. Guesses are verified as far as their expected gain beats the measured cost of the wider call. The draft
+    layer costs time before its guesses are known, so it runs on credit: what it has saved, plus 2% of plain steps.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=7))
+        """Recent times of a call, by its width."""
+        self._records: dict[_Kind, tuple[float, float]] = {}
+        self._kinds: list[_Kind] = []
+        self._text = ""
+        """The tokens as characters, for `str.rfind`."""
+        self._credit, self._drafted, self._since_plain = 4.0, False, 0
+
+    @property
+    def drafting(self) -> bool:
+        return self.engine.can_draft and self._credit > 0
+
+    def start(self, prompt: Sequence[int]) -> None:
+        self._text = "".join(map(chr, prompt))
+
+    def propose(self, unseen: Sequence[int], new: Sequence[int], limit: int) -> list[int]:
+        """Up to `limit` guesses at what follows the `new` tokens. `unseen` follow the tokens of the last call."""
+        self._text += "".join(map(chr, new))
+        limit, self._kinds, self._drafted = min(limit, VERIFY_WIDTH - 1), [], False
+        if self.drafting:
+            self.engine.follow(unseen)
+        if len(self._seconds[1]) < 3 or self._since_plain > 32 or limit < 1:  # plain steps are the yardstick
+            return []
+        tokens, kinds = self._look_up(limit)
+        length, gain = self._best_length(kinds)
+        if self.drafting and gain < 2:
+            self._drafted, drafted = True, self._draft(limit)
+            if (alternative := self._best_length(drafted[1]))[1] > gain:
+                (tokens, kinds), (length, gain) = drafted, alternative
+        self._kinds = kinds[:length]
+        return tokens[:length]
+
+    def observe(self, accepted: int, guess_seconds: float, call_seconds: float) -> None:
+        """Learns from the call that verified the last proposal, of which `accepted` tokens were right."""
+        for index, kind in enumerate(self._kinds[: accepted + 1]):
+            right, tried = self._record(kind)
+            self._records[kind] = 0.98 * right + (index < accepted), 0.98 * tried + 1
+        width = self.engine.width_for(len(self._kinds) + 1)
+        self._seconds[width].append(call_seconds)
+        self._since_plain = 0 if width == 1 else self._since_plain + 1
+        if self._drafted:
+            # A graph's first call also compiles it, so the loss of one round is capped.
+            cost = min((guess_seconds + call_seconds) / self._plain, 3 + accepted)
+            self._credit = min(self._credit + 1 + accepted - cost, _MAX_CREDIT)
+        elif self._credit <= 0:
+            self._credit += _CREDIT_PER_TOKEN
+
+    @property
+    def _plain(self) -> float:
+        return max(median(self._seconds[1]), 1e-6)
+
+    def _look_up(self, limit: int) -> tuple[list[int], list[_Kind]]:
+        """What followed the latest earlier occurrence of the longest ending of the text."""
+        text, matched, end = self._text, 0, len(self._text) - 1
+        while matched < min(_LONGEST_MATCH, len(text)) and (at := text.rfind(text[-matched - 1 :], 0, end)) >= 0:
+            matched += 1
+            end = at + matched
+        following = (text[end : end + limit] * limit)[:limit] if matched else ""
+        return list(map(ord, following)), [("match", min(matched + i, _LONGEST_MATCH)) for i in range(len(following))]
+
+    def _draft(self, limit: int) -> tuple[list[int], list[_Kind]]:
+        tokens, kinds, chance = [], [], 1.0
+        while True:
+            ids, logits = self.engine.guess().best(16)
+            if not np.isfinite(logits).all():
+                return tokens, kinds
+            tokens.append(int(ids[0]))
+            kinds.append(("draft", int(7.99 / np.exp(logits - logits[0]).sum())))
+            chance *= self._chance(kinds[-1])
+            if len(tokens) == limit or chance < 0.5:
+                return tokens, kinds
+            self.engine.follow_guess(tokens[-1])
+
+    def _record(self, kind: _Kind) -> tuple[float, float]:
+        """How often guesses of a kind were right and tried. It starts as four made-up tries at about level / 9."""
+        return self._records.get(kind, (4 * (kind[1] + (kind[0] == "draft")) / 9, 4.0))
+
+    def _chance(self, kind: _Kind) -> float:
+        right, tried = self._record(kind)
+        return right / tried
+
+    def _best_length(self, kinds: Sequence[_Kind]) -> tuple[int, float]:
+        """How many guesses to verify, and the expected gain."""
+        best, chance, expected = (0, _MIN_GAIN), 1.0, 1.0
+        for length, kind in enumerate(kinds, 1):
+            chance *= self._chance(kind)
+            expected += chance
+            times = self._seconds[self.engine.width_for(length + 1)]
+            cost = median(times) / self._plain if len(times) >= 3 else 1.2 + 0.2 * length
+            if expected - cost > best[1]:
+                best = length, expected - cost
+        return best

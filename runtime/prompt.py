@@ -113,7 +113,8 @@ class Tokenizer:
         forks = []
         for other in _likely_chats(chat, bool(tools)):
             with suppress(DeltaportError):  # A chat that the template refuses will never come.
-                forks.append(len(os.path.commonprefix([text, self._render(other, tools, variables)])))
+                later = self._render(other, tools, variables)
+                forks.append(len(os.path.commonprefix([text, later])))  # noqa: RUF071
         return self._prompt(text, forks, context, framed=not self.template)
 
     def _prompt(self, text: str, forks: list[int], context: int, framed: bool) -> Prompt:

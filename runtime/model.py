@@ -1,0 +1,185 @@
+"""The public face of the runtime: a bundle, loaded on a device."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from threading import Event
+from typing import Any, Self, TypedDict, Unpack
+
+import numpy as np
+
+from runtime.bundle import Bundle
+from runtime.decoder import Decoder, Generation
+from runtime.errors import DeltaportError
+from runtime.messages import Messages, Tool
+from runtime.parser import THINK, Part, ReplyParser
+from runtime.prompt import Prompt, Tokenizer
+from runtime.reply import Reply, Request
+from runtime.sampling import Sampling
+
+logger = logging.getLogger(__name__)
+
+
+class SamplingOptions(TypedDict, total=False):
+    """What is left out, or None, takes the checkpoint's default."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    seed: int | None
+
+
+class Model:
+    """Every call takes the whole history, and reuses what earlier calls computed. It runs one call at a time."""
+
+    def __init__(self, bundle: Bundle, tokenizer: Tokenizer, decoder: Decoder) -> None:
+        self.bundle, self.tokenizer, self.decoder = bundle, tokenizer, decoder
+        self.name = bundle.manifest.name
+        self._stop_tokens = frozenset(bundle.manifest.chat.stop_tokens)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | Path,
+        provider: str = "auto",
+        context: int | None = None,
+        *,
+        threads: int | None = None,
+        adapter: int | str | None = None,
+        speculate: bool = True,
+        state_budget: int | None = None,
+    ) -> Self:
+        """`adapter` is a GPU's index or a part of its name. `state_budget` bounds the bytes of kept states."""
+        bundle = Bundle.open(folder)
+        tokenizer = Tokenizer.open(bundle)
+        budget = {} if state_budget is None else {"state_budget": state_budget}
+        decoder = Decoder.open(
+            bundle, provider=provider, context=context, threads=threads, adapter=adapter, speculate=speculate, **budget
+        )
+        for note in decoder.notes:
+            logger.warning(note)
+        return cls(bundle, tokenizer, decoder)
+
+    @property
+    def provider(self) -> str:
+        """What really runs the model: "dml" or "cpu"."""
+        return self.decoder.provider
+
+    @property
+    def adapter(self) -> str:
+        """The name of the GPU, or "CPU"."""
+        return self.decoder.adapter
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the load, such as why it took the CPU."""
+        return self.decoder.notes
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self.decoder.context
+
+    @property
+    def can_think(self) -> bool:
+        """Whether the chat template provides for reasoning."""
+        template = self.tokenizer.template
+        return template is not None and (THINK in template.source or "enable_thinking" in template.variables)
+
+    def logits(self, token_ids: Sequence[int]) -> np.ndarray:
+        """Returns float32 (len(token_ids), vocabulary), computed from an empty state."""
+        return np.concatenate(list(self.stream_logits(token_ids)))
+
+    def stream_logits(self, token_ids: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yields the rows of `logits` in blocks, for texts whose logits would not fit in memory."""
+        return self.decoder.stream_logits(token_ids)
+
+    def generate(
+        self,
+        token_ids: Sequence[int],
+        max_tokens: int | None = None,
+        *,
+        ignore_stop: bool = False,
+        cancel: Event | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Generation:
+        """Yields the ids of the tokens that follow, up to a stop token, `max_tokens` or the end of the context."""
+        stop = frozenset() if ignore_stop else self._stop_tokens
+        return self.decoder.generate(
+            token_ids, self.sampling(**sampling), self._limit(max_tokens), stop=stop, cancel=cancel
+        )
+
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        max_tokens: int | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        cancel: Event | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Reply:
+        """Continues raw text or token ids, without the chat template."""
+        start = (
+            self.tokenizer.text_prompt(prompt, self.context) if isinstance(prompt, str) else Prompt("", list(prompt))
+        )
+        request = Request(start, self.sampling(**sampling), self._limit(max_tokens), self._stop_tokens, cancel=cancel)
+        return Reply(self.decoder, self.tokenizer, request, ReplyParser(Part.PLAIN, stop))
+
+    def chat(
+        self,
+        messages: Messages,
+        max_tokens: int | None = None,
+        *,
+        think: bool | None = None,
+        reasoning_budget: int | None = None,
+        tools: Sequence[Tool] | None = None,
+        parallel_tool_calls: bool = True,
+        stop: str | Sequence[str] = (),
+        template_variables: Mapping[str, Any] | None = None,
+        cancel: Event | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Reply:
+        """Answers the last message. `think=None` leaves reasoning to the template, and a budget of 0 turns it off."""
+        if reasoning_budget is not None and reasoning_budget < 0:
+            raise DeltaportError(f"the reasoning budget must be 0 or more, not {reasoning_budget}")
+        variables = self.template_variables(False if reasoning_budget == 0 else think, template_variables)
+        prompt = self.tokenizer.chat_prompt(messages, self.context, tools or (), **variables)
+        if not self.tokenizer.template:
+            part = Part.PLAIN
+        elif prompt.text.rstrip().endswith(THINK):
+            part = Part.REASONING
+        else:
+            part = Part.OPENING if self.can_think else Part.ANSWER
+        values = self.sampling(thinking=part is Part.REASONING, **sampling)
+        request = Request(prompt, values, self._limit(max_tokens), self._stop_tokens, reasoning_budget, cancel)
+        parser = ReplyParser(part, stop, tools or (), one_call=not parallel_tool_calls)
+        return Reply(self.decoder, self.tokenizer, request, parser)
+
+    def sampling(self, thinking: bool = False, **options: Unpack[SamplingOptions]) -> Sampling:
+        """The checkpoint's defaults, overlaid with `options`."""
+        settings = self.bundle.manifest.chat
+        defaults = settings.sampling | (settings.thinking_sampling if thinking else {})
+        given = {name: value for name, value in options.items() if value is not None}
+        values: dict[str, Any] = {
+            field.name: defaults[field.name] for field in fields(Sampling) if field.name in defaults
+        }
+        values["top_k"] = int(values.get("top_k", 0))
+        if given.get("temperature") == 0:  # Whoever asks for greedy decoding expects the likeliest token.
+            values.pop("presence_penalty", None)
+        return Sampling(**values | given)
+
+    def template_variables(self, think: bool | None, others: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What to tell the chat template. A wish that it would not act on is refused."""
+        variables = dict(others or {})
+        known = self.tokenizer.template.variables if self.tokenizer.template else frozenset()
+        if unknown := sorted(variables.keys() - (known - {"messages", "tools"})):
+            raise DeltaportError(f"this model's chat template has no option named {', '.join(unknown)}")
+        if think and not self.can_think:
+            raise DeltaportError("this model's chat template does not provide for reasoning")
+        return variables if think is None else variables | {"enable_thinking": think}
+
+    def _limit(self, max_tokens: int | None) -> int:
+        return self.context if max_tokens is None else max_tokens

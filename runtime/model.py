@@ -12,6 +12,7 @@ import numpy as np
 from runtime.bundle import Bundle
 from runtime.decoder import Decoder, Generation
 from runtime.errors import DeltaportError
+from runtime.memory import STATE_BUDGET
 from runtime.messages import Messages, Tool
 from runtime.parser import THINK, Part, ReplyParser
 from runtime.prompt import Prompt, Tokenizer
@@ -50,15 +51,12 @@ class Model:
         threads: int | None = None,
         adapter: int | str | None = None,
         speculate: bool = True,
-        state_budget: int | None = None,
+        state_budget: int = STATE_BUDGET,
     ) -> Self:
         """`adapter` is a GPU's index or a part of its name. `state_budget` bounds the bytes of kept states."""
         bundle = Bundle.open(folder)
         tokenizer = Tokenizer.open(bundle)
-        budget = {} if state_budget is None else {"state_budget": state_budget}
-        decoder = Decoder.open(
-            bundle, provider=provider, context=context, threads=threads, adapter=adapter, speculate=speculate, **budget
-        )
+        decoder = Decoder.open(bundle, provider, context, threads, adapter, speculate, state_budget)
         for note in decoder.notes:
             logger.warning(note)
         return cls(bundle, tokenizer, decoder)
@@ -108,9 +106,7 @@ class Model:
     ) -> Generation:
         """Yields the ids of the tokens that follow, up to a stop token, `max_tokens` or the end of the context."""
         stop = frozenset() if ignore_stop else self._stop_tokens
-        return self.decoder.generate(
-            token_ids, self.sampling(**sampling), self._limit(max_tokens), stop=stop, cancel=cancel
-        )
+        return self.decoder.generate(token_ids, self.sampling(**sampling), max_tokens, stop=stop, cancel=cancel)
 
     def complete(
         self,
@@ -125,7 +121,7 @@ class Model:
         start = (
             self.tokenizer.text_prompt(prompt, self.context) if isinstance(prompt, str) else Prompt("", list(prompt))
         )
-        request = Request(start, self.sampling(**sampling), self._limit(max_tokens), self._stop_tokens, cancel=cancel)
+        request = Request(start, self.sampling(**sampling), max_tokens, self._stop_tokens, cancel=cancel)
         return Reply(self.decoder, self.tokenizer, request, ReplyParser(Part.PLAIN, stop))
 
     def chat(
@@ -154,7 +150,7 @@ class Model:
         else:
             part = Part.OPENING if self.can_think else Part.ANSWER
         values = self.sampling(thinking=part is Part.REASONING, **sampling)
-        request = Request(prompt, values, self._limit(max_tokens), self._stop_tokens, reasoning_budget, cancel)
+        request = Request(prompt, values, max_tokens, self._stop_tokens, reasoning_budget, cancel)
         parser = ReplyParser(part, stop, tools or (), one_call=not parallel_tool_calls)
         return Reply(self.decoder, self.tokenizer, request, parser)
 
@@ -162,7 +158,7 @@ class Model:
         """The checkpoint's defaults, overlaid with `options`."""
         settings = self.bundle.manifest.chat
         defaults = settings.sampling | (settings.thinking_sampling if thinking else {})
-        given = {name: value for name, value in options.items() if value is not None}
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         values: dict[str, Any] = {
             field.name: defaults[field.name] for field in fields(Sampling) if field.name in defaults
         }
@@ -180,6 +176,3 @@ class Model:
         if think and not self.can_think:
             raise DeltaportError("this model's chat template does not provide for reasoning")
         return variables if think is None else variables | {"enable_thinking": think}
-
-    def _limit(self, max_tokens: int | None) -> int:
-        return self.context if max_tokens is None else max_tokens

@@ -4,6 +4,7 @@ import io
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
+from runtime.memory import STATE_BUDGET
 from runtime.model import Model
 
 
@@ -27,7 +28,7 @@ def add_model_options(parser: ArgumentParser, optional: bool = False) -> None:
     add("--context", type=positive, metavar="N", help="tokens that prompt and reply can have together (default: 4096)")
     add("--threads", type=positive, metavar="N", help="CPU threads")
     add("--no-speculate", dest="speculate", action="store_false", help="decode one token at a time")
-    add("--state-budget", type=positive, metavar="MIB", help="memory for the states that later turns resume from")
+    add("--state-budget", type=positive, default=STATE_BUDGET >> 20, metavar="MIB", help="memory for kept states")
 
 
 def load_model(arguments: Namespace) -> Model:
@@ -39,7 +40,7 @@ def load_model(arguments: Namespace) -> Model:
         threads=arguments.threads,
         adapter=arguments.adapter,
         speculate=arguments.speculate,
-        state_budget=arguments.state_budget and arguments.state_budget << 20,
+        state_budget=arguments.state_budget << 20,
     )
 
 

@@ -63,6 +63,8 @@ class ReplyParser:
             endings = self._endings()
             found = [(at + len(ending), at, ending) for ending in endings if (at := self._held.find(ending)) >= 0]
             if not found:
+                if last and self.part is Part.CALL:  # A call that was cut off is only text.
+                    self._held = CALL + self._held
                 yield from self._release(len(self._held) if last else self._safe_length(endings))
                 return
             end, start, ending = min(found)
@@ -108,6 +110,4 @@ class ReplyParser:
         return text if self.part is Part.PLAIN else text.rstrip("\n")
 
     def _piece(self, text: str) -> Piece:
-        if self.part is Part.REASONING:
-            return Piece(reasoning=text)
-        return Piece(text=CALL + text if self.part is Part.CALL else text)  # A call that was cut off is only text.
+        return Piece(reasoning=text) if self.part is Part.REASONING else Piece(text=text)

@@ -19,7 +19,7 @@ WRAP_UP = f"\n{END_THINK}\n\n"
 class Request:
     prompt: Prompt
     sampling: Sampling
-    max_tokens: int
+    max_tokens: int | None
     stop_tokens: frozenset[int]
     reasoning_budget: int | None = None
     cancel: Event | None = None
@@ -84,7 +84,7 @@ class Reply(Iterator[Piece]):
         return self._decoder.generate(
             request.prompt.tokens + said,
             request.sampling,
-            request.max_tokens - len(self.tokens),
+            request.max_tokens and request.max_tokens - len(self.tokens),
             stop=request.stop_tokens,
             marks=request.prompt.marks,
             cancel=request.cancel,
@@ -125,4 +125,4 @@ class Reply(Iterator[Piece]):
             return []
         wrap_up = self._tokenizer.encode(WRAP_UP)
         fits = self.prompt_tokens + len(self.tokens) + len(wrap_up) < self._decoder.context
-        return wrap_up if fits and len(self.tokens) < self._request.max_tokens else []
+        return wrap_up if fits and len(self.tokens) != self._request.max_tokens else []

@@ -1,0 +1,95 @@
+"""A chat that keeps its own history, makes room when the context fills, and can be saved."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import DeltaportError
+from runtime.messages import Message
+from runtime.model import Model
+from runtime.prompt import UNKNOWN
+from runtime.reply import Reply
+from runtime.saved import SavedChat, read_state
+
+
+class Conversation:
+    def __init__(self, model: Model, system: str | None = None, think: bool | None = None, **options: Any) -> None:
+        """`options` are passed on to `Model.chat`."""
+        self.model, self.system, self.think, self.options = model, system, think, options
+        self.messages: list[Message] = []
+        """What the model sees after the system prompt."""
+        self.dropped: list[Message] = []
+        """The oldest turns, which no longer fit in the context. They are still saved."""
+
+    @contextmanager
+    def ask(self, text: str | None = None) -> Iterator[Reply]:
+        """Starts the reply to `text`, or without it a new reply to the last question.
+
+        The history gets as much of the reply as the `with` block reads. If the reply cannot start, nothing changes.
+        """
+        if text is None:
+            if not (starts := _turn_starts(self.messages)):
+                raise DeltaportError("there is no question to answer again")
+            history = self.messages[: starts[-1] + 1]
+        else:
+            history = [*self.messages, Message(role="user", content=text)]
+        first = self._first_kept(history)
+        reply = self.model.chat(self._with_system(history[first:]), think=self.think, **self.options)
+        try:
+            yield reply
+        finally:
+            self.dropped += history[:first]
+            self.messages = [*history[first:], reply.message]
+            reply.close()
+
+    def clear(self) -> None:
+        """Forgets every turn, and keeps the system prompt."""
+        self.messages, self.dropped = [], []
+
+    def save(self, file: str | Path) -> None:
+        chat = SavedChat(system=self.system, think=self.think, dropped=self.dropped, messages=self.messages)
+        try:
+            next_prompt = self._encode([*self.messages, Message(role="user", content=UNKNOWN)])
+        except DeltaportError:  # The messages are worth saving even if this template refuses them.
+            next_prompt = []
+        chat.write(Path(file).expanduser(), self.model.decoder.export_state(next_prompt))
+
+    def load(self, file: str | Path) -> bool:
+        """Returns whether the saved state could be used too. If not, the next reply reads the history first."""
+        file = Path(file).expanduser()
+        chat = SavedChat.read(file)
+        state = read_state(file)
+        resumed = bool(state) and self.model.decoder.import_state(state)
+        self.system, self.think = chat.system, chat.think if self.model.can_think else None
+        self.dropped, self.messages = list(chat.dropped), list(chat.messages)
+        return resumed
+
+    def _first_kept(self, history: list[Message]) -> int:
+        """The index from which the history leaves room for a reply.
+
+        Dropping a turn changes every later state. So half the context is freed at once, and not a turn each time.
+        """
+        context, starts = self.model.context, _turn_starts(history)
+        room = min(self.options.get("max_tokens") or context, context // 4)
+        if len(starts) == 1 or len(self._encode(history)) + room <= context:
+            return 0
+        return starts[
+            bisect_left(
+                starts, True, hi=len(starts) - 1, key=lambda at: len(self._encode(history[at:])) <= context // 2
+            )
+        ]
+
+    def _encode(self, history: list[Message]) -> list[int]:
+        variables = self.model.template_variables(self.think, self.options.get("template_variables"))
+        return self.model.tokenizer.encode_chat(
+            self._with_system(history), self.options.get("tools") or (), **variables
+        )
+
+    def _with_system(self, history: list[Message]) -> list[Message]:
+        return [Message(role="system", content=self.system), *history] if self.system else history
+
+
+def _turn_starts(messages: list[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message.role == "user"]

@@ -1,0 +1,39 @@
+<#
+.SYNOPSIS
+Goes from a fresh clone to a chat: makes a virtual environment, installs deltaport, builds a bundle and opens it.
+
+.EXAMPLE
+powershell -ExecutionPolicy Bypass -File samples\quickstart.ps1 -Model Qwen/Qwen3.5-0.8B
+#>
+param(
+    # A Hugging Face name or a checkpoint folder.
+    [string] $Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    # Answer this one message and exit.
+    [string] $Prompt,
+    # Python 3.11 or newer.
+    [string] $Python = "python"
+)
+$ErrorActionPreference = "Stop"
+
+function Invoke-Checked([string] $Program, [string[]] $Arguments) {
+    # PowerShell goes on after a program fails, unless it is told otherwise.
+    & $Program @Arguments
+    if ($LASTEXITCODE -ne 0) { exit $LASTEXITCODE }
+}
+
+$Model = $Model.TrimEnd("\", "/")
+$root = Split-Path $PSScriptRoot
+$venv = Join-Path $root ".venv"
+$venvPython = Join-Path $venv $(if ($env:OS -eq "Windows_NT") { "Scripts\python.exe" } else { "bin/python" })
+$bundle = Join-Path (Join-Path $root "bundles") ($Model -split "[\\/]")[-1]
+
+if (-not (Test-Path -LiteralPath $venvPython)) {
+    Invoke-Checked $Python @("-m", "venv", $venv)
+}
+Invoke-Checked $venvPython @("-m", "pip", "install", "--quiet", "--editable", "$root[build]")
+if (-not (Test-Path -LiteralPath (Join-Path $bundle "manifest.json"))) {
+    Invoke-Checked $venvPython @("-m", "export.build", $Model, "-o", $bundle)
+}
+$chat = @("-m", "runtime.chat", $bundle)
+if ($Prompt) { $chat += @("--prompt", $Prompt) }
+Invoke-Checked $venvPython $chat

@@ -1,0 +1,67 @@
+"""State reuse, the terminal chat and the server on DirectML. A software GPU is slow, so every reply is short."""
+
+import json
+import subprocess
+import sys
+from urllib.request import Request, urlopen
+
+import onnxruntime
+import pytest
+
+from runtime import Conversation, Model
+from tests.runtime.scripted import serving, user
+
+pytestmark = pytest.mark.skipif(
+    "DmlExecutionProvider" not in onnxruntime.get_available_providers(), reason="needs onnxruntime-directml"
+)
+SHORT = {"max_tokens": 3, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def model(random_bundle):
+    return Model.load(random_bundle, "dml", 256)
+
+
+def say(chat, text):
+    with chat.ask(text) as reply:
+        reply.read()
+    return reply
+
+
+def test_reused_and_saved_states_give_the_replies_of_a_cold_start(model, tmp_path):
+    chat = Conversation(model, "Be brief.", **SHORT)
+    with chat.ask("One") as interrupted:
+        next(interrupted, None)
+    chat.save(tmp_path / "chat.json")
+    warm, retried = say(chat, "Two"), say(chat, None)
+
+    model.decoder.memory.clear()
+    cold = say(chat, None)
+    model.decoder.memory.clear()
+    assert chat.load(tmp_path / "chat.json")
+    resumed = say(chat, "Two")
+
+    assert warm.tokens == retried.tokens == resumed.tokens == cold.tokens != []
+    assert cold.reused == 0 < warm.reused == resumed.reused < retried.reused
+
+
+def test_the_server_answers_from_its_own_thread(model):
+    expected = model.chat([user("Hi")], **SHORT).read().content
+    body = json.dumps({"messages": [user("Hi")], **SHORT}).encode()
+    with serving(model) as url, urlopen(Request(f"{url}/chat/completions", body), timeout=600) as response:
+        completion = json.load(response)
+    assert completion["choices"][0]["message"]["content"] == expected
+    assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
+def test_the_command_holds_a_conversation(tiny_bundle):
+    options = ["--provider", "dml", "--context", "256", "--temperature", "0"]
+    result = subprocess.run(
+        [sys.executable, "-m", "runtime.chat", tiny_bundle, *options],
+        input="My code is 48213.\nWhat is my code?\n",
+        capture_output=True,
+        encoding="utf-8",
+        check=True,
+    )
+    assert result.stdout.splitlines() == ["I will remember that.", "Your code is 48213."]
+    assert "on DirectML" in result.stderr

@@ -1,0 +1,127 @@
+import io
+import os
+import subprocess
+import sys
+
+import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
+
+from runtime import chat
+from runtime.console import read_entries
+from runtime.errors import run_command
+from tests.runtime.scripted import PATIENCE, scripted_model
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Runs the command on pipes with a Windows code page, and returns its output, its notes and its exit status."""
+
+    def run(model, typed="", *options):
+        streams = [io.TextIOWrapper(io.BytesIO(data), "cp1252", newline="\n") for data in (typed.encode(), b"", b"")]
+        with monkeypatch.context() as patch:
+            for name, stream in zip(("stdin", "stdout", "stderr"), streams, strict=True):
+                patch.setattr(sys, name, stream)
+            patch.setattr(sys, "argv", ["chat", "bundle", *options])
+            patch.setattr(chat, "load_model", lambda _: model)
+            try:
+                status = run_command(chat.main)
+            except SystemExit as end:
+                status = end.code
+        for stream in streams[1:]:
+            stream.flush()
+        return *(stream.buffer.getvalue().decode() for stream in streams[1:]), status
+
+    return run
+
+
+def test_a_pipe_gets_only_the_answers_in_utf8(run):
+    model = scripted_model("Hm.</think>வணக்கம் 😀")
+    out, notes, status = run(model, "\ufeffதமிழ்\r\n\r\nMore\r\n", "--think")
+    assert (out, status) == ("வணக்கம் 😀\n" * 2, None)
+    assert model.decoder.prompts[0].startswith("<|im_start|>user\nதமிழ்<|im_end|>")
+    for expected in ("scripted on the CPU", "Thinking: Hm.\n", "tok/s", "prompt tokens reused"):
+        assert expected in notes
+
+
+def test_commands_shape_the_next_prompt(run, tmp_path):
+    model, file = scripted_model(), tmp_path / "my chat.json"
+    entries = ["/system Be brief.", "One", f'/save "{file}"', "/clear", "/system off", "/think", "//two"]
+    _, _, status = run(model, "\n".join([*entries, f"/load {file}", "/retry", "/exit", "Never"]))
+    first, second, retried = model.decoder.prompts
+    assert status is None
+    assert first == retried
+    assert first.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nOne")
+    assert second == "<|im_start|>user\n/two<|im_end|>\n<|im_start|>assistant\n<think>\n"
+
+
+def test_think_takes_a_budget(run):
+    model = scripted_model("abcdef")
+    out, notes, _ = run(model, "/think 2\nOne")
+    assert "Thinking: ab\n" in notes
+    assert out == "abcdef\n"
+
+
+def test_ctrl_c_stops_the_reply_and_keeps_the_chat(run):
+    def script(prompt):
+        yield "Once upon"
+        if "Two" not in prompt:
+            raise KeyboardInterrupt
+
+    model = scripted_model(script)
+    _, notes, status = run(model, "One\nTwo")
+    assert status is None
+    assert "stopped]" in notes
+    assert "assistant\nOnce upon<|im_end|>" in model.decoder.prompts[1]
+
+
+@pytest.mark.parametrize("entry", ["/nope", "/retry", "/save", "/load missing.json", "/think much", "x" * 300])
+def test_a_bad_entry_gets_one_line_and_the_chat_goes_on(run, entry):
+    out, notes, status = run(scripted_model(context=200), f"{entry}\nOne")
+    assert (out, notes.count("error: "), status) == ("Hi.\n", 1, 1)
+
+
+def test_dropped_turns_are_announced(run):
+    out, notes, _ = run(scripted_model(context=200), "A question\n" * 8)
+    assert out == "Hi.\n" * 8
+    assert "The context was full, so the oldest" in notes
+
+
+def test_a_base_model_continues_each_entry_alone(run):
+    model = scripted_model("x" * 300, template=None)
+    out, notes, _ = run(model, "One\nTwo")
+    assert (model.decoder.prompts, out) == (["One", "Two"], ("x" * chat.BASE_MODEL_TOKENS + "\n") * 2)
+    assert "no chat template" in notes
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [(["--prompt", " "], "empty"), (["--prompt", "x" * 5000], "context of 4,096"), (["--top-p", "2"], "top")],
+    ids=["empty", "long", "range"],
+)
+def test_bad_options_end_with_one_line(run, options, cause):
+    out, _, status = run(scripted_model(), "", *options)
+    assert out == ""
+    assert status.startswith("error: ")
+    assert cause in status
+
+
+def test_the_editor_takes_several_lines_and_survives_ctrl_c(monkeypatch):
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):
+        keys.send_text("dropped\x03one\ntwo\x1b\rthree\rworld\x01hello \r\x04")
+        assert list(read_entries([])) == ["one\ntwo\nthree", "hello world"]
+
+
+def test_the_trained_model_resumes_a_saved_chat_in_a_new_process(tiny_bundle, tmp_path):
+    def command(*options, typed=""):
+        arguments = [sys.executable, "-m", "runtime.chat", tiny_bundle, "--provider", "cpu", "--temperature", "0"]
+        settings = {"encoding": "utf-8", "env": os.environ | {"PYTHONIOENCODING": "cp1252"}, "timeout": PATIENCE}
+        return subprocess.run([*arguments, *options], input=typed, capture_output=True, check=True, **settings)
+
+    file = tmp_path / "chat.json"
+    assert command(typed=f"My code is 48213.\n/save {file}\n").stdout == "I will remember that.\n"
+    resumed = command("--load", file, "--prompt", "What is my code?")
+    assert resumed.stdout == "Your code is 48213.\n"
+    assert " 0 of " not in resumed.stderr

@@ -19,6 +19,8 @@ VERIFY_WIDTH = 8
 """The most tokens that one call can verify and partly take back."""
 CANDIDATES = 128
 """How many of the best logits a GPU's head graph picks from each row."""
+POSITION_BASE = 2048
+"""A position is fed as two digits in this base, which float16 holds exactly, so that one upload carries a call."""
 
 GraphFile = Annotated[str, Field(pattern=r"^[a-z0-9-]+\.onnx$")]
 

@@ -16,6 +16,7 @@ from runtime.errors import DeltaportError
 ort.disable_telemetry_events()
 
 Buffer = ort.OrtValue
+NUMPY_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int32)": "int32"}
 
 _OUT_OF_MEMORY = "out of memory. Lower --context, close other programs, or build a smaller bundle with --max-size"
 _DEVICE_LOST = (
@@ -154,12 +155,11 @@ class DirectML(Device):
         return binding.get_outputs()[0]
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
-        if array.shape != (shape := tuple(buffer.shape())):
-            array, start = np.zeros(shape, array.dtype), array  # zeros, because a stale NaN would survive masking
-            array[_start(start)] = start
+        whole = np.zeros(buffer.shape(), NUMPY_TYPES[buffer.data_type()])  # a stale NaN would survive masking
+        whole[_start(array)] = array
         binding = self._transfer.io_binding()
-        binding.bind_cpu_input(array.dtype.name, array)
-        binding.bind_ortvalue_output(array.dtype.name, buffer)
+        binding.bind_cpu_input(whole.dtype.name, whole)
+        binding.bind_ortvalue_output(whole.dtype.name, buffer)
         self._transfer.run_with_iobinding(binding)
 
     def read(self, buffer: Buffer) -> np.ndarray:

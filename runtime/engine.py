@@ -8,15 +8,15 @@ from itertools import count
 import numpy as np
 import onnxruntime as ort
 
-from runtime.bundle import VERIFY_WIDTH, Program
-from runtime.devices import Buffer, Device
+from runtime.bundle import POSITION_BASE, VERIFY_WIDTH, Program
+from runtime.devices import NUMPY_TYPES, Buffer, Device
+from runtime.embedding import Embedding
 from runtime.sampling import Scores
 
 FIRST_CAPACITY = 2048
 """Caches start with room for this many tokens, and double. A GPU call costs by their size, not by what is in use."""
 _SPARE = 8
 """Further cache rows, which take the writes of padding tokens that pass the end."""
-_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int32)": np.int32}
 
 Arrays = dict[str, np.ndarray]
 
@@ -38,7 +38,7 @@ class Engine:
         self.cache_names = [name for name, state in program.states.items() if state.is_cache]
         self.can_draft = any(role.startswith("draft") for role in program.graphs)
         self.capacity = 0
-        self._vocabulary = device.bundle.manifest.vocabulary
+        self._vocabulary, self._embedding = device.bundle.manifest.vocabulary, Embedding(device.bundle)
         self._sides = [{name: self._zeros(name) for name in self.state_names} for _ in range(2)]
         self._side = 0
         self._fixed: dict[str, Buffer] = {}
@@ -72,7 +72,7 @@ class Engine:
         """Advances the state over the first tokens of the last call. Fewer than all need `VERIFY_WIDTH` at most."""
         leaves_a_tape = self.device.static and self._width == VERIFY_WIDTH
         if "commit" in self.program.graphs and (leaves_a_tape or tokens < self._count):
-            self._run("commit", self._width, {"count": np.array([tokens], np.int32)})
+            self._run("commit", self._width, {"count": np.array([tokens])})
         self._side = 1 - self._side
 
     def scores(self) -> Scores:
@@ -150,8 +150,9 @@ class Engine:
     def _feed(self, tokens: Sequence[int], position: int, width: int) -> Arrays:
         real = len(tokens)
         places = np.arange(position, position + width).clip(None, (self.capacity or self.context) + _SPARE - 1)
-        feed = {"feed": np.array([[*tokens, *[tokens[-1]] * (width - real)], places], np.int32)}
-        return feed | {"count": np.array([real], np.int32)}
+        rows = self._embedding.rows([*tokens, *[tokens[-1]] * (width - real)])
+        feed = np.column_stack([rows, places // POSITION_BASE % POSITION_BASE, places % POSITION_BASE])
+        return {"feed": feed, "count": np.array([real])}
 
     def _head(self, width: int, hidden: str) -> list[Scores]:
         buffers = self._run("head", width, {}, hidden=hidden)
@@ -191,11 +192,14 @@ class Engine:
         plain = name.removeprefix("next.")
         if plain in self.program.states:
             return self._sides[self._side ^ (plain != name)].get(plain) or self._fixed[plain]
-        weight = name in self.device.bundle.manifest.tensors
+        stored, _, first_row = name.partition("@")
+        weight = stored in self.device.bundle.manifest.tensors
         owner = self._fixed if weight or name.startswith(("last", "guess", "slots")) else self._lanes[width].buffers
         if name not in owner:
             rows = min(width, VERIFY_WIDTH) if name.startswith("tape") else width
             shape = [size if isinstance(size, int) else rows for size in port.shape]
-            array = self.device.bundle.tensor(name) if weight else np.zeros(shape, _TYPES[port.type])
-            owner[name] = self.device.allocate(array)
+            if weight:
+                owner[name] = self.device.allocate(self.device.bundle.tensor(stored)[int(first_row or 0) :][: shape[0]])
+            else:
+                owner[name] = self.device.allocate(np.zeros(shape, NUMPY_TYPES[port.type]))
         return owner[name]

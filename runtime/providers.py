@@ -10,8 +10,8 @@ from runtime.engine import Engine
 from runtime.errors import DeltaportError
 
 DEFAULT_CONTEXT = 4096
-MAX_CONTEXT = 2**31 - 1024
-"""Positions are int32."""
+MAX_CONTEXT = 2**21
+"""Well within what two digits of a position can count."""
 
 
 def open_engine(

@@ -213,6 +213,11 @@ def _index_select(t: Tracer, x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return t.emit("Gather", x, indices, like=t.result, axis=axis % x.ndim)
 
 
+@lowers("embedding")
+def _embedding(t: Tracer, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
+    return t.emit("Gather", table, ids, like=t.result)
+
+
 @lowers("gather")
 def _gather(t: Tracer, x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return t.emit("GatherElements", x, indices, like=t.result, axis=axis % x.ndim)

@@ -4,15 +4,19 @@ directml-1.24.4.jsonl lists the kernels of the last DirectML wheel that can join
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from runtime.errors import DeltaportError
+
+_ELEMENTWISE = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Exp", "Log", "Sqrt", "Cast", "Sigmoid", "Tanh"})
+_LONGEST_GATHER = 16384
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,37 @@ class Kernel:
     constant_inputs: list[int]
     inputs: int | None
     """The only number of inputs with which the kernel fuses."""
+
+
+def gather_partial_views(model: onnx.ModelProto) -> None:
+    """Replaces each `Slice`, and each `Split` that is only partly read, with `Gather`, which costs the same.
+
+    DirectML's graph compiler fails (80070057) on a partial view between two elementwise operators.
+    """
+    graph = model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    shapes = {info.name: info.type.tensor_type.shape.dim for info in (*graph.input, *graph.value_info, *graph.output)}
+    read = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
+    nodes = []
+    for node in graph.node:
+        views: list[tuple[str, Sequence[int]]] = []
+        if node.op_type == "Slice":
+            start, end, axis, step = (numpy_helper.to_array(constants[name]).item() for name in node.input[1:])
+            views = [(node.output[0], range(shapes[node.input[0]][axis].dim_value)[start:end:step])]
+        elif node.op_type == "Split" and not read.issuperset(node.output):
+            axis, ends = node.attribute[0].i, [0, *numpy_helper.to_array(constants[node.input[1]]).cumsum()]
+            views = [(name, range(*ends[i : i + 2])) for i, name in enumerate(node.output) if name in read]
+        if not views or any(not 0 < len(indices) <= _LONGEST_GATHER for _, indices in views):
+            nodes.append(node)
+            continue
+        for name, indices in views:
+            key = f"_{indices}".replace(" ", "")
+            if key not in constants:
+                constants[key] = numpy_helper.from_array(np.array(indices, np.int32), key)
+            nodes.append(helper.make_node("Gather", [node.input[0], key], [name], axis=axis))
+    used = {name for node in nodes for name in node.input}
+    kept = [tensor for name, tensor in constants.items() if name in used]
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept, value_info=graph.value_info))
 
 
 def check_directml(model: onnx.ModelProto, name: str) -> None:
@@ -91,14 +126,10 @@ def _usage_faults(
             yield "takes no bias and no group index"
         case "MatMulNBits" if options["bits"] == 8 and node.input[3:] and options["K"] // options["block_size"] % 2:
             yield "misreads 8-bit zero points with an odd number of blocks"
-        case "Mul" if any(_slices_a_broadcast(makers.get(name), types, makers) for name in node.input):
-            yield "of a slice of a broadcast Mul fails in the graph compiler: slice first"
+        case op if op in _ELEMENTWISE and any(_slices_elementwise(makers.get(name), makers) for name in node.input):
+            yield "of a slice of an elementwise result fails in the graph compiler"
 
 
-def _slices_a_broadcast(
-    node: onnx.NodeProto | None, types: Mapping[str, onnx.TypeProto.Tensor], makers: Mapping[str, onnx.NodeProto]
-) -> bool:
+def _slices_elementwise(node: onnx.NodeProto | None, makers: Mapping[str, onnx.NodeProto]) -> bool:
     source = makers.get(node.input[0]) if node is not None and node.op_type == "Slice" else None
-    if source is None or source.op_type != "Mul":
-        return False
-    return len({types[name].shape.SerializeToString() if name in types else b"" for name in source.input}) > 1
+    return source is not None and source.op_type in _ELEMENTWISE

@@ -18,17 +18,22 @@ from export.graphs.kernels import first_rows
 from export.graphs.targets import Target
 from export.graphs.tracer import CONTEXT, TOKENS, Tracer
 from export.step import Recurrence, Step
-from runtime.bundle import CANDIDATES, VERIFY_WIDTH, StateTensor, StoredMatrix, StoredTensor
+from runtime.bundle import CANDIDATES, POSITION_BASE, VERIFY_WIDTH, StateTensor, StoredMatrix, StoredTensor
+
+SLAB_WEIGHTS = 2**25
+"""DirectML's generic kernel unpacks a whole matrix into scratch memory, so the head is multiplied in slabs."""
 
 
 class TracedStep(Step):
     """Turns what layers remember into graph inputs and outputs."""
 
-    def __init__(self, tracer: Tracer, width: int, prefix: str) -> None:
+    def __init__(self, tracer: Tracer, width: int, hidden: int, prefix: str) -> None:
         self.tracer, self.prefix = tracer, prefix
-        tokens, positions = tracer.input("feed", (2, width), torch.int32).unbind()
+        embedded, digits = tracer.input("feed", (width, hidden + 2), tracer.target.products).split([hidden, 2], 1)
+        positions = (digits.float() @ torch.tensor([[POSITION_BASE], [1.0]])).int().flatten()
         super().__init__(positions, tracer.input("slots", (CONTEXT,), torch.int32))
-        self.tokens, self.count = tokens, None if width == 1 else tracer.input("count", (1,), torch.int32)
+        self.embedded = embedded.float()
+        self.count = None if width == 1 else tracer.input("count", (1,), torch.int32)
         self.states: dict[str, StateTensor] = {}
         self.after_all: dict[str, Tensor] = {}
         """The states and caches after the whole call."""
@@ -87,8 +92,8 @@ class TracedModel:
         recurrent states after any number of those tokens.
         """
         with self._tracer() as tracer:
-            step = TracedStep(tracer, width, "")
-            x = self._embed(tracer, step.tokens)
+            step = TracedStep(tracer, width, self.definition.hidden, "")
+            x = step.embedded
             for index in range(self.definition.depth):
                 x = self.parts[f"layers.{index}"](x, step)
             hidden = self.parts["head"].norm(x)
@@ -105,7 +110,7 @@ class TracedModel:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""
         with self._tracer() as tracer:
             hidden = tracer.input("hidden", (TOKENS, self.definition.hidden))
-            outputs = {"logits": F.linear(hidden, self._table(tracer, "output.weight")).float()}
+            outputs = {"logits": self._logits(tracer, hidden).float()}
             if self.target.provider == "dml":
                 values, ids = outputs["logits"][:, :vocabulary].topk(min(CANDIDATES, vocabulary))
                 outputs["candidates"] = torch.cat([values, ids.float()], 1)
@@ -115,10 +120,22 @@ class TracedModel:
         """Reads hidden states with the tokens that follow them, and gives the head's input for one token further."""
         head = self.parts["head"]
         with self._tracer() as tracer:
-            step = TracedStep(tracer, width, "draft.")
+            step = TracedStep(tracer, width, self.definition.hidden, "draft.")
             hidden = tracer.input("hidden", (width, self.definition.hidden)) * head.restore
-            last = head.draft_norm(step.last_row(self.parts["draft"](hidden, self._embed(tracer, step.tokens), step)))
+            last = head.draft_norm(step.last_row(self.parts["draft"](hidden, step.embedded, step)))
         return tracer.builder.cut({"last": tracer.name(last)} | _next(tracer, step.after_all)), step.states
+
+    def _logits(self, tracer: Tracer, hidden: Tensor) -> Tensor:
+        rows, columns = self.definition.table_rows, self.definition.hidden
+        if not self.target.static:
+            return F.linear(hidden, tracer.bind(torch.empty(rows, columns, device="meta"), "output.weight"))
+        slab, logits = SLAB_WEIGHTS // columns, []
+        for first in range(0, rows, slab):
+            table = torch.empty(min(slab, rows - first), columns, device="meta")
+            if logits:  # reading the last slab's result keeps DirectML from running both at once, each with scratch
+                hidden = torch.where(torch.tensor(True), hidden.to(logits[-1].dtype), logits[-1][:, :1])
+            logits.append(F.linear(hidden, tracer.bind(table, "output.weight", first)))
+        return torch.cat(logits, 1)
 
     def _tracer(self) -> Tracer:
         tracer = Tracer(self.target, self.tensors, self.matrices)
@@ -126,13 +143,6 @@ class TracedModel:
             for key, tensor in module.state_dict(keep_vars=True).items():
                 tracer.bind(tensor, f"{part}.{key}")
         return tracer
-
-    def _table(self, tracer: Tracer, name: str) -> Tensor:
-        return tracer.bind(torch.empty(self.definition.table_rows, self.definition.hidden, device="meta"), name)
-
-    def _embed(self, tracer: Tracer, tokens: Tensor) -> Tensor:
-        table = self._table(tracer, "output.weight" if self.definition.tied else "embedding.weight")
-        return F.embedding(tokens, table) * self.parts["head"].embedding_scale
 
 
 def transfer_graph() -> onnx.ModelProto:

@@ -78,15 +78,22 @@ class Tracer(TorchDispatchMode):
     def input(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return self._tensor(self.builder.declare(_value(Spec(shape, dtype)), name), Spec(shape, dtype))
 
-    def bind(self, tensor: Tensor, name: str) -> Tensor:
-        """Lets a tensor without data stand for the stored weight `name`."""
+    def bind(self, tensor: Tensor, name: str, first_row: int | None = None) -> Tensor:
+        """Lets a tensor without data stand for the stored weight `name`, or for its rows from `first_row` on."""
+
+        def stored(name: str) -> Tensor:
+            entry = self.tensors[name]
+            if not self.target.static:
+                self.builder.external[name] = entry
+            if first_row is None:
+                return self.input(name, entry.shape, getattr(torch, entry.dtype))
+            return self.input(f"{name}@{first_row}", (len(tensor), *entry.shape[1:]), getattr(torch, entry.dtype))
+
         if (layout := self.matrices.get(name)) is None:
-            self._meanings[id(tensor)] = tensor, self.name(self._stored(name))
-        else:
-            codes, scales = (self._stored(f"{name}.{part}") for part in ("codes", "scales"))
-            zeros = self._stored(f"{name}.zeros") if f"{name}.zeros" in self.tensors else None
-            self.pack(tensor, Packed(layout, codes, scales, zeros))
-        return tensor
+            self._meanings[id(tensor)] = tensor, self.name(stored(name))
+            return tensor
+        zeros = stored(f"{name}.zeros") if f"{name}.zeros" in self.tensors else None
+        return self.pack(tensor, Packed(layout, stored(f"{name}.codes"), stored(f"{name}.scales"), zeros))
 
     def pack(self, tensor: Tensor, packed: Packed) -> Tensor:
         self._meanings[id(tensor)] = tensor, packed
@@ -147,12 +154,6 @@ class Tracer(TorchDispatchMode):
             tensor = self._traced[name] = torch.empty(tuple(spec.shape), dtype=spec.dtype, device="meta")
             self._meanings[id(tensor)] = tensor, name
         return self._traced[name]
-
-    def _stored(self, name: str) -> Tensor:
-        stored = self.tensors[name]
-        if not self.target.static:
-            self.builder.external[name] = stored
-        return self.input(name, stored.shape, getattr(torch, stored.dtype))
 
 
 def _value(spec: Spec | Tensor) -> Value:

@@ -51,9 +51,7 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = parameter(weight), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight.ndim == 1:
-            return ops.rms_norm(x, self.weight, self.eps)
-        return ops.rms_norm(x, torch.ones(x.shape[-1], device=x.device), self.eps) * self.weight
+        return ops.rms_norm(x, self.weight, self.eps)
 
     def folds(self) -> tuple[Fold, ...]:
         return (Fold(self.weight.view(-1)),)

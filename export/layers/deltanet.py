@@ -13,16 +13,17 @@ from quantize.groups import ScaleGroup
 
 
 class ShortConv(nn.Module):
-    """A causal depthwise convolution with weight (channels, 1, taps), then SiLU."""
+    """A causal depthwise convolution with weight (channels, 1, taps), whose outputs are split and passed through SiLU."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.weight, self.bias = parameter(weight[..., None]), None if bias is None else parameter(bias)
 
-    def forward(self, x: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, step: Step, sizes: list[int]) -> list[Tensor]:
         channels, _, taps, _ = self.weight.shape
         convolve = partial(ops.short_conv, weight=self.weight, bias=self.bias)
-        return F.silu(step.recur(self, "window", (taps - 1, channels), convolve, x))
+        y = step.recur(self, "window", (taps - 1, channels), convolve, x.float())
+        return [F.silu(part) for part in y.split(sizes, 1)]  # DirectML splits for free into elementwise operators
 
 
 class GatedDeltaNet(Branch):
@@ -57,14 +58,14 @@ class GatedDeltaNet(Branch):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         keys, values = self.key_heads * self.dk, self.heads * self.dv
-        qkv, z = self.project(x).float().split([2 * keys + values, values], 1)
-        qk, v = self.conv(qkv, step).split([2 * keys, values], 1)
+        qkv, z = self.project(x).split([2 * keys + values, values], 1)
+        qk, v = self.conv(qkv, step, [2 * keys, values])
         unit = torch.full((self.dk,), self.dk**-0.5, device=x.device)  # turns an RMS norm into an L2 norm
         q, k = ops.rms_norm(qk.unflatten(1, (-1, self.dk)), unit, 1e-6 / self.dk).chunk(2, 1)
         a, b = self.gates(x)[..., None].chunk(2, 1)
         rows = q, k, v.unflatten(1, (-1, self.dv)), F.softplus(a) * self.rate, b.sigmoid()
         output = step.recur(self, "state", (self.heads, self.dk, self.dv), partial(ops.scan, delta=True), *rows)
-        return self.out(self.norm(output).flatten(1) * F.silu(z))
+        return self.out(self.norm(output).to(z.dtype).flatten(1) * F.silu(z))
 
     def readers(self) -> tuple[nn.Linear, ...]:
         return self.project, self.gates

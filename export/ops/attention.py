@@ -40,6 +40,7 @@ def attend(
     q, k, v = (x.to(keys.dtype).transpose(0, 1) for x in (q, k, v))
     places = positions.view(1, 1, tokens, 1).expand(1, kv_heads, tokens, size)
     keys, values = keys.scatter(2, places, k[None]), values.scatter(2, places, v[None])
-    future = torch.where(slots > positions.repeat(heads // kv_heads)[:, None], -torch.inf, 0.0).to(keys.dtype)
+    rows = positions if tokens == 1 else positions.repeat(heads // kv_heads)
+    future = torch.where(slots > rows[:, None], *torch.tensor([-torch.inf, 0], dtype=keys.dtype, device="cpu"))
     weights = (q.reshape(1, kv_heads, -1, size) @ keys.mT + future).softmax(-1)
     return (weights @ values).view(heads, tokens, size).transpose(0, 1), keys, values

@@ -48,7 +48,7 @@ def _scan_token(*token: Tensor, state: Tensor, delta: bool) -> tuple[Tensor, Ten
     q, k, v, g, beta = (x.reshape(key_heads, -1, 1, x.shape[-1]) for x in token)
     state = state.view(key_heads, -1, dk, dv) * g.exp().mT
     u = beta * (v - k @ state if delta else v)
-    state = state + k.mT * u
+    state = k.mT @ u + state
     return (q @ state).view(1, heads, dv), state.view(heads, dk, dv)
 
 

@@ -1,0 +1,84 @@
+"""Builds a bundle from a checkpoint: python -m export.build MODEL."""
+
+import argparse
+import os
+import shlex
+import subprocess
+from collections import Counter
+from pathlib import Path
+from typing import Any, get_args
+
+from export.pipeline.assemble import Check, assemble
+from export.pipeline.progress import show_progress, size
+from export.pipeline.settings import Settings
+from export.pipeline.source import Source
+from export.pipeline.weights import write_weights
+from export.pipeline.workspace import Workspace
+from runtime.bundle import WEIGHTS, Bundle
+from runtime.errors import run_command
+
+
+def build(model: str | Path, output: str | Path | None = None, *, olive: bool = True, **options: Any) -> Bundle:
+    """Builds `model`, a folder or a hub name, into the folder `output`. `options` are the fields of `Settings`.
+
+    An AWQ build runs as an Olive workflow unless `olive` is false. The stages and their bytes are the same either way.
+    """
+    settings, source = Settings.parse(**options), Source.open(model)
+    checkpoint = source.definition.checkpoint
+    with Workspace.claim(output or f"{checkpoint.name}-{settings.quant}") as workspace:
+        if olive and settings.quant == "awq":
+            from export.pipeline.workflow import run_workflow  # importing Olive takes seconds
+
+            run_workflow(checkpoint.folder, workspace.output, settings)
+        else:
+            write_weights(source, settings, workspace)
+            assemble(source, settings, workspace)
+    return Bundle.open(workspace.output)
+
+
+def model_bytes(bundle: Bundle) -> int:
+    """The size of the weights and the graphs, which `--max-size` bounds."""
+    return sum(file.stat().st_size for file in [bundle.folder / WEIGHTS, *bundle.folder.rglob("*.onnx")])
+
+
+def summary(bundle: Bundle) -> str:
+    folder = bundle.folder.relative_to(Path.cwd()) if bundle.folder.is_relative_to(Path.cwd()) else bundle.folder
+    widths = Counter(matrix.bits for matrix in bundle.manifest.matrices.values())
+    contents = ", ".join(f"{count} matrices at {bits} bits" for bits, count in sorted(widths.items())) or "float32"
+    lines = [f"Built {folder}: {size(model_bytes(bundle))}, {contents}"]
+    if "check" in bundle.manifest.build:
+        check = Check.model_validate(bundle.manifest.build["check"])
+        lines.append(
+            f"KL divergence from the float model: {check.scores.kl:.4f}, with the same first choice at "
+            f"{check.scores.top1:.0%} of {check.scores.tokens} held-out tokens"
+        )
+        if check.reply is None:
+            lines.append("That was measured on the weights alone: the bundle is too large for the build to load here")
+        else:
+            lines += [f"> {check.prompt}", check.reply]
+    quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return "\n".join([*lines, "", f"Chat with it: python -m runtime.chat {quote([str(folder)])}"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m export.build", description="Builds a bundle from a checkpoint.")
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its name on the Hugging Face hub")
+    parser.add_argument("-o", "--output", metavar="DIR", help="the bundle's folder (default: NAME-QUANT)")
+    placeholders = {"calibration": "FILE", "calibration_tokens": "N", "max_size": "SIZE"}
+    for name, field in Settings.model_fields.items():
+        flag = "--" + name.replace("_", "-")
+        text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")
+        if name in placeholders:
+            parser.add_argument(flag, metavar=placeholders[name], default=field.default, help=text)
+        elif field.annotation is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=text)
+        else:
+            choices = get_args(field.annotation)
+            parser.add_argument(flag, type=type(field.default), choices=choices, default=field.default, help=text)
+    arguments = parser.parse_args()
+    show_progress()
+    print(summary(build(**vars(arguments))))
+
+
+if __name__ == "__main__":
+    run_command(main)

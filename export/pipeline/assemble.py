@@ -1,0 +1,106 @@
+"""The second stage of a build: graphs and a manifest around the weights, a check, and the rename."""
+
+import logging
+
+import psutil
+import torch
+from pydantic import JsonValue
+
+from export.graphs import write_graphs
+from export.pipeline.layerwise import FloatModel, StoredModel
+from export.pipeline.layout import Layout, Shapes
+from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
+from export.pipeline.settings import Settings, pick_device
+from export.pipeline.source import Source
+from export.pipeline.weights import file_digest
+from export.pipeline.workspace import Workspace
+from quantize.corpus import built_in_held_out
+from runtime import Model, selftest
+from runtime.bundle import WEIGHTS, Bundle, Manifest, Record
+from runtime.errors import DeltaportError
+
+log = logging.getLogger(__name__)
+
+QUESTION, OPENING = "What is a violin?", "A violin is"
+CHECK_WINDOW = 256
+LOADABLE_SHARE = 0.4
+"""The check loads a bundle up to this share of the memory, since ONNX Runtime holds a repacked copy beside the file."""
+
+
+class Check(Record):
+    """What the build found out about its own bundle."""
+
+    scores: Scores
+    prompt: str
+    reply: str | None
+    """None if the bundle was too large to load, and its weights were measured in PyTorch."""
+
+
+@torch.no_grad()
+def assemble(source: Source, settings: Settings, workspace: Workspace) -> None:
+    definition, folder, journal = source.definition, workspace.staged, workspace.read_journal()
+    if journal is None or not journal.finished:
+        raise DeltaportError(f"{workspace.folder} holds no finished weights")
+    workspace.unstage()
+    log.info("Writing the graphs")
+    layout = Layout.of(Shapes.of(definition), journal.formats)
+    report: dict[str, JsonValue] = {
+        "settings": journal.settings,
+        "layer_errors": {name: float(f"{error:.3g}") for name, error in journal.layer_errors.items()},
+        "matrix_errors": {name: float(f"{error:.3g}") for name, error in journal.matrix_errors.items()},
+    }
+    manifest = Manifest(
+        name=definition.checkpoint.name,
+        architecture=definition.architecture,
+        fingerprint=file_digest(folder / WEIGHTS),
+        vocabulary=source.chat.vocabulary,
+        max_context=definition.max_context,
+        chat=source.chat.settings,
+        tensors=layout.tensors,
+        matrices=layout.matrices,
+        programs=write_graphs(definition, layout.tensors, layout.matrices, source.chat.vocabulary, folder),
+        build=report,
+    )
+    source.chat.write(folder)
+    workspace.write_manifest(manifest)
+
+    loadable = layout.nbytes <= LOADABLE_SHARE * psutil.virtual_memory().total
+    if loadable:
+        selftest.record(folder)
+    if settings.check:
+        check = _check(source, settings, Bundle.open(folder), loadable)
+        workspace.write_manifest(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
+    workspace.publish()
+
+
+def _check(source: Source, settings: Settings, bundle: Bundle, loadable: bool) -> Check:
+    # A build without calibration is meant to be quick, and so is its check.
+    windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
+    first, device = windows.shape[1] // 2, pick_device(settings.device)
+    reference = FloatModel(source.definition, device)
+    expected = [states[first:] for states in reference.last_states(list(windows), "Checking")]
+    prompt, reply = QUESTION if source.chat.has_template else OPENING, None
+    if loadable:
+        model = Model.load(bundle.folder, "cpu", context=windows.shape[1], speculate=False)
+        found = (streamed_rows(model.stream_logits(tokens.tolist()), first) for tokens in windows)
+        reply = _reply(model, prompt)
+    else:
+        stored = StoredModel(source.definition, device, bundle)
+        found = (
+            logit_rows(stored, states[first:]) for states in stored.last_states(list(windows), "Checking the weights")
+        )
+    positions = [
+        compare(logit_rows(reference, states), logits, tokens[first + 1 :], source.chat.vocabulary)
+        for tokens, states, logits in zip(windows, expected, found, strict=True)
+    ]
+    if not torch.cat(positions).isfinite().all():
+        raise DeltaportError("the built model computes NaN or infinite logits")
+    return Check(scores=Scores.of(torch.cat(positions)), prompt=prompt, reply=reply)
+
+
+def _reply(model: Model, prompt: str) -> str:
+    if model.tokenizer.template is None:
+        pieces = model.complete(prompt, 32, temperature=0)
+    else:
+        pieces = model.chat([{"role": "user", "content": prompt}], 32, temperature=0, reasoning_budget=0)
+    return "".join(piece.text for piece in pieces).strip()

@@ -1,0 +1,105 @@
+"""The memory, disk and time that a build will take, from shapes alone."""
+
+import logging
+import math
+import shutil
+import time
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+import torch
+
+from export.definition import Definition
+from export.pipeline.layout import EMBEDDING, OUTPUT, Shapes, within
+from export.pipeline.planner import SENSITIVITY_WINDOWS
+from export.pipeline.progress import duration, size
+from export.pipeline.settings import WINDOW, Settings
+from export.pipeline.workspace import Workspace
+from runtime.errors import DeltaportError
+
+log = logging.getLogger(__name__)
+
+BASE_MEMORY = 2**30
+"""Python with its libraries, and the slabs and logits that are in flight."""
+ROUNDING_WORK, FEEDBACK_WORK = 800, 6000
+"""The time to round one weight, in the operations that a large matrix product would do meanwhile."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layer_memory: int
+    """For the work on one layer, on the device that calibrates."""
+    host_memory: int
+    disk: int
+    seconds_by_part: dict[str, float]
+    seconds: float
+
+    @classmethod
+    def of(
+        cls, definition: Definition, shapes: Shapes, settings: Settings, tokens: int, nbytes: int, device: torch.device
+    ) -> Self:
+        """`tokens` counts the calibration text, and `nbytes` the bundle."""
+        work, memory, pricing = {}, 0, 0.0
+        priced = min(tokens, SENSITIVITY_WINDOWS * WINDOW) if settings.max_size else 0
+        for part in definition.parts:
+            if part == "head":
+                matrices = [shapes.matrices[name] for name in (OUTPUT, EMBEDDING) if name in shapes.matrices]
+            else:
+                matrices = list(within(part, shapes.matrices).values())
+            weights = sum(rows * columns for rows, columns in matrices)
+            squares = [columns**2 for _, columns in matrices]
+            factoring = sum(columns**3 for _, columns in matrices) / 2
+            work[part] = 1.0 + weights * ROUNDING_WORK
+            if settings.quant == "awq":
+                passes = 0 if part == "head" else 3
+                feedback = weights * FEEDBACK_WORK + 4 * sum(rows * columns**2 for rows, columns in matrices)
+                work[part] += tokens * (2 * passes * weights + 3 * sum(squares)) + factoring + feedback
+            pricing += priced * (6 * weights + sum(squares)) + factoring * bool(priced)
+            if part != "head":
+                floats = sum(map(math.prod, within(part, shapes.tensors).values()))
+                moments = 2 * sum(squares) + 2 * max(squares, default=0) if settings.reads_text else 0
+                memory = max(memory, 4 * max(2 * floats, floats + moments))  # loading merges copies of the matrices
+        streams = 8 * tokens * definition.hidden
+        disk = nbytes + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
+        speed = _operations_per_second(device)
+        seconds = {part: amount / speed for part, amount in work.items()}
+        return cls(memory, BASE_MEMORY + streams, disk, seconds, sum(seconds.values()) + pricing / speed)
+
+    def __str__(self) -> str:
+        memory = size(self.layer_memory + self.host_memory)
+        return f"about {duration(self.seconds)}, {memory} of memory and {size(self.disk)} of disk"
+
+    def require(self, workspace: Workspace, device: torch.device) -> None:
+        """Refuses a build that cannot fit."""
+        memory, needed = psutil.virtual_memory(), self.host_memory
+        if device.type == "cpu":
+            needed += self.layer_memory
+        elif self.layer_memory > (free := torch.cuda.mem_get_info(device)[0]):
+            raise DeltaportError(
+                f"calibration needs about {size(self.layer_memory)} on the GPU, which has {size(free)} free. "
+                "Add --device cpu"
+            )
+        if needed > memory.total:
+            raise DeltaportError(
+                f"the build needs about {size(needed)} of memory, and this machine has {size(memory.total)}. "
+                "--quant rtn and fewer --calibration-tokens need less"
+            )
+        if needed > memory.available:
+            log.warning(f"The build needs about {size(needed)} of memory, and only {size(memory.available)} is free")
+        # Unfinished work is either continued or deleted, so its space counts as free.
+        held = sum(file.stat().st_size for file in workspace.folder.rglob("*") if file.is_file())
+        if self.disk > (free := shutil.disk_usage(workspace.folder).free + held):
+            raise DeltaportError(
+                f"the build needs about {size(self.disk)} of disk in {workspace.output.parent}, which has {size(free)} free"
+            )
+
+
+def _operations_per_second(device: torch.device) -> float:
+    side = 768 if device.type == "cpu" else 4096
+    matrix, fastest = torch.ones(side, side, device=device), math.inf
+    for _ in range(3):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        fastest = min(fastest, time.perf_counter() - start)
+    return 2 * side**3 / fastest

@@ -1,0 +1,74 @@
+"""Where each tensor goes in the weights file. Shapes and formats settle that before any weight is read."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import torch
+
+from export.definition import Definition
+from quantize.formats import Format
+from quantize.layer import quantized_linears
+from runtime.bundle import ALIGNMENT, StoredMatrix, StoredTensor
+
+OUTPUT, EMBEDDING = "output.weight", "embedding.weight"
+SLAB_WEIGHTS = 2**22
+"""The two tables are read and written in runs of rows that hold about this many weights."""
+
+T = TypeVar("T")
+Formats = Mapping[str, Format]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    tensors: dict[str, tuple[int, ...]]
+    """Every tensor of the bundle as it would be in float."""
+    matrices: dict[str, tuple[int, int]]
+    """Those that can be quantized."""
+
+    @classmethod
+    def of(cls, definition: Definition) -> Self:
+        tensors: dict[str, tuple[int, ...]] = {}
+        matrices: dict[str, tuple[int, int]] = {}
+        for part in definition.parts:
+            module = definition.load(part, "meta")
+            tensors |= {f"{part}.{key}": tuple(tensor.shape) for key, tensor in module.state_dict().items()}
+            for key, linear in quantized_linears(module).items():
+                matrices[f"{part}.{key}"] = linear.out_features, linear.in_features
+        tables = dict.fromkeys(
+            [OUTPUT] + [EMBEDDING] * (not definition.tied), (definition.table_rows, definition.hidden)
+        )
+        return cls(tensors | tables, matrices | tables)
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensors: dict[str, StoredTensor]
+    matrices: dict[str, StoredMatrix]
+    nbytes: int
+
+    @classmethod
+    def of(cls, shapes: Shapes, formats: Formats) -> Self:
+        """A matrix that has no format is stored in float32."""
+        tensors, end = {}, 0
+        for name, shape in shapes.tensors.items():
+            fields: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {name: (torch.float32, shape)}
+            if name in formats:
+                fields = {f"{name}.{key}": field for key, field in formats[name].fields(*shape).items()}
+            for key, (dtype, field_shape) in fields.items():
+                record = {"dtype": str(dtype).removeprefix("torch."), "shape": field_shape}
+                tensors[key] = stored = StoredTensor.model_validate(record | {"offset": end + -end % ALIGNMENT})
+                end = stored.offset + stored.nbytes
+        matrices = {name: StoredMatrix(bits=form.bits, block=form.block) for name, form in formats.items()}
+        return cls(tensors, matrices, end)
+
+
+def within(part: str, named: Mapping[str, T]) -> dict[str, T]:
+    """The entries of one part, by their keys in its `state_dict`."""
+    return {name.removeprefix(f"{part}."): value for name, value in named.items() if name.startswith(f"{part}.")}
+
+
+def slabs(definition: Definition, weights: int = SLAB_WEIGHTS) -> Iterator[slice]:
+    """The runs of rows that cover a table."""
+    step = max(1, weights // definition.hidden)
+    return (slice(start, start + step) for start in range(0, definition.table_rows, step))

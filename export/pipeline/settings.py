@@ -1,0 +1,62 @@
+"""What a build is asked to do."""
+
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import ByteSize, Field, ValidationError, model_validator
+
+from quantize.formats import Format
+from runtime.bundle import Record
+from runtime.errors import DeltaportError, describe
+
+DEFAULT_BLOCK, DEFAULT_ZEROS = 32, True
+WINDOW = 512
+"""The length of a calibration or evaluation sequence, in tokens."""
+
+
+class Settings(Record):
+    quant: Literal["awq", "rtn", "none"] = Field(
+        "awq", description="awq: calibrated, the most accurate. rtn: plain rounding, the fastest. none: float32"
+    )
+    calibration: str | None = Field(
+        None, description="a text file, or JSON Lines of text or messages, in place of the built-in text"
+    )
+    calibration_tokens: int = Field(16384, ge=WINDOW, le=2**20, description="the most tokens to calibrate on")
+    max_size: ByteSize | None = Field(
+        None, description="choose each matrix's format for the best model within this size, such as 105MB or 15GiB"
+    )
+    block: Literal[16, 32, 64, 128] = Field(DEFAULT_BLOCK, description="how many weights share a scale")
+    zero_points: bool = Field(DEFAULT_ZEROS, description="store a zero point for each block")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="where to calibrate. cuda also means ROCm")
+    check: bool = Field(True, description="measure the finished bundle against the checkpoint")
+
+    @classmethod
+    def parse(cls, **options: Any) -> Self:
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            raise DeltaportError(describe(error).replace("Value error, ", "")) from None
+
+    @model_validator(mode="after")
+    def _refuse_idle_options(self) -> Self:
+        if self.max_size is not None and self.quant == "none":
+            raise ValueError("--max-size cannot be met without quantizing. Use it with --quant awq or rtn")
+        if self.max_size is not None and self.format != Format(4, DEFAULT_BLOCK, DEFAULT_ZEROS):
+            raise ValueError("--max-size chooses blocks and zero points itself. Leave out either it or them")
+        if self.calibration is not None and not self.reads_text:
+            raise ValueError(f"--quant {self.quant} has no use for --calibration")
+        return self
+
+    @property
+    def format(self) -> Format:
+        return Format(4, self.block, self.zero_points)
+
+    @property
+    def reads_text(self) -> bool:
+        return self.quant == "awq" or self.max_size is not None
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise DeltaportError("--device cuda needs a CUDA or ROCm build of PyTorch and a GPU that it finds")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

@@ -1,0 +1,125 @@
+"""The first stage of a build: from a checkpoint to the staged weights file, resuming where an earlier run stopped."""
+
+import hashlib
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from pydantic import JsonValue
+from torch import Tensor
+
+import export
+import quantize
+from export.pipeline.estimate import Estimate
+from export.pipeline.layout import Layout, Shapes
+from export.pipeline.parts import CalibratedParts, PlainParts
+from export.pipeline.planner import Planner
+from export.pipeline.progress import progress
+from export.pipeline.settings import WINDOW, Settings, pick_device
+from export.pipeline.source import Source
+from export.pipeline.workspace import Journal, Workspace
+from export.pipeline.writer import WeightWriter
+from quantize.corpus import built_in_calibration
+from quantize.errors import QuantizationError
+from runtime.bundle import WEIGHTS
+from runtime.errors import DeltaportError
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def write_weights(source: Source, settings: Settings, workspace: Workspace) -> None:
+    definition, shapes = source.definition, Shapes.of(source.definition)
+    device = pick_device(settings.device if settings.reads_text else "cpu")
+    tokens = torch.empty(0, 0, dtype=torch.long)
+    if settings.reads_text:
+        text = settings.calibration or built_in_calibration()
+        tokens = source.windows(text, WINDOW, settings.calibration_tokens // WINDOW)
+    planner = Planner(source, shapes, settings, device)
+    estimate = Estimate.of(definition, shapes, settings, tokens.numel(), planner.nbytes, device)
+    estimate.require(workspace, device)
+    log.info(f"Building {definition.checkpoint.name} with {settings.quant} on the {device.type}: {estimate}")
+
+    described = _describe(settings, tokens, device)
+    key = _key(source, described)
+    journal = workspace.read_journal()
+    if journal and journal.key == key:
+        log.info(f"Resuming after {len(journal.done)} of {len(definition.parts)} parts")
+    else:
+        if journal:
+            log.info("Starting again: the unfinished build had other weights, settings or code")
+        workspace.clear()
+        journal = Journal(key=key, settings=described, formats=planner.formats(tokens, workspace))
+        workspace.staged.mkdir(exist_ok=True)
+        (workspace.staged / WEIGHTS).write_bytes(b"")
+        workspace.write_journal(journal)
+
+    with (workspace.staged / WEIGHTS).open("r+b") as file:
+        common = definition, WeightWriter(file, Layout.of(shapes, journal.formats)), journal.formats, device
+        if settings.quant == "awq" and not journal.finished:
+            parts: PlainParts = CalibratedParts(
+                *common, tokens=tokens, streams=_streams(source, tokens, journal, workspace)
+            )
+        else:
+            parts = PlainParts(*common)
+        for part in progress(estimate.seconds_by_part, "Quantizing", skip=len(journal.done)):
+            journal = _write_part(part, parts, journal, workspace)
+
+
+def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Workspace) -> Journal:
+    try:
+        parts.write(part)
+    except QuantizationError as error:
+        raise DeltaportError(f"cannot quantize {part}: {error}") from None
+    parts.writer.sync()
+    done = (*journal.done, part)
+    if isinstance(parts, CalibratedParts):
+        workspace.save(f"streams-{len(done)}", parts.streams)
+    journal = journal.model_copy(
+        update={
+            "done": done,
+            "finished": len(done) == len(parts.definition.parts),
+            "matrix_errors": journal.matrix_errors | parts.matrix_errors,
+            "layer_errors": journal.layer_errors | parts.layer_errors,
+        }
+    )
+    workspace.write_journal(journal)
+    workspace.discard(f"streams-{len(done) - 1}")
+    return journal
+
+
+def _streams(source: Source, tokens: Tensor, journal: Journal, workspace: Workspace) -> Tensor:
+    if journal.done:
+        return workspace.load(f"streams-{len(journal.done)}")
+    return source.definition.embed(tokens.flatten()).unflatten(0, tokens.shape).repeat(2, 1, 1, 1)
+
+
+def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[str, JsonValue]:
+    """The settings that shape the weights, without any path."""
+    described: dict[str, JsonValue] = {"quant": settings.quant}
+    if settings.quant != "none":
+        described |= settings.model_dump(include={"max_size"} if settings.max_size else {"block", "zero_points"})
+    if settings.reads_text:
+        described["device"] = device.type
+        described["calibration"] = {
+            "text": "custom" if settings.calibration else "built-in",
+            "tokens": tokens.numel(),
+            "sha256": hashlib.sha256(tokens.numpy()).hexdigest(),
+        }
+    return described
+
+
+def _key(source: Source, described: dict[str, JsonValue]) -> str:
+    """Contents count, not dates: a copy can keep a file's date while changing its weights."""
+    checkpoint = source.definition.checkpoint
+    code = sorted(file for package in (export, quantize) for file in Path(package.__path__[0]).rglob("*.py"))
+    with ThreadPoolExecutor(4) as pool:
+        digests = list(pool.map(file_digest, [*checkpoint.files, *code]))
+    return hashlib.sha256(json.dumps([described, checkpoint.config, torch.__version__, digests]).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,53 @@
+"""Runs the passes in Olive's engine, without its telemetry and without losing their errors."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+from olive import workflows
+from olive.telemetry import Telemetry
+
+from export.pipeline.passes import DeltaportAwq, DeltaportModel, DeltaportOnnx
+from export.pipeline.settings import Settings
+
+
+def run_workflow(checkpoint: Path, output: Path, settings: Settings) -> None:
+    with mock.patch.dict(os.environ, CI="1"):  # Olive sends a heartbeat before it reads its own switch, except in CI
+        Telemetry().disable_telemetry()
+    passes = {
+        kind.__name__: {"module_path": f"{kind.__module__}.{kind.__name__}"} for kind in (DeltaportAwq, DeltaportOnnx)
+    }
+    # Olive's cache knows neither the weights nor our code, so it must not outlive the run.
+    with TemporaryDirectory() as scratch, _raising_logged_errors():
+        config = {
+            "input_model": {"type": DeltaportModel.model_type, "model_attributes": {"checkpoint": str(checkpoint)}},
+            "passes": {
+                "awq": {"type": DeltaportAwq.__name__, "output": str(output), **settings.model_dump()},
+                "onnx": {"type": DeltaportOnnx.__name__},
+            },
+            "cache_dir": scratch,
+            "output_dir": scratch,
+            "log_severity_level": 2,
+        }
+        result = workflows.run(config, package_config={"passes": passes})
+    assert result.has_output_model()
+
+
+@contextmanager
+def _raising_logged_errors() -> Iterator[None]:
+    """Olive logs the exception of a failed pass and returns normally. This raises it, and keeps Olive's log quiet."""
+    errors: list[BaseException] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.exc_info and record.exc_info[1]:
+                errors.append(record.exc_info[1])
+
+    with mock.patch.object(logging.getLogger("olive"), "handlers", [Collector()]):
+        yield
+    if errors:
+        raise errors[0]

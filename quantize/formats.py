@@ -1,0 +1,119 @@
+"""Block formats, and matrices held in them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantize.errors import QuantizationError
+
+
+@dataclass(frozen=True)
+class Format:
+    """Each run of `block` weights in a row shares a float16 scale, and has its own zero point if `zeros` is set."""
+
+    bits: Literal[4, 8]
+    block: Literal[16, 32, 64, 128, 256]
+    zeros: bool
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit, blocks of {self.block}" + (", zero points" if self.zeros else "")
+
+    @property
+    def top(self) -> int:
+        """The largest code."""
+        return 2**self.bits - 1
+
+    @property
+    def middle(self) -> int:
+        """The zero point of a format that stores none."""
+        return 2 ** (self.bits - 1)
+
+    def blocks(self, columns: int) -> int:
+        return math.ceil(columns / self.block)
+
+    def pad(self, weight: Tensor) -> Tensor:
+        """Fills the last axis with zeros up to whole blocks."""
+        missing = -weight.shape[-1] % self.block
+        return F.pad(weight, (0, missing)) if missing else weight
+
+    def fields(self, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """The type and shape of each tensor of `QuantizedMatrix.pack`."""
+        blocks = self.blocks(columns)
+        fields: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
+            "codes": (torch.uint8, (rows, blocks, self.block * self.bits // 8)),
+            "scales": (torch.float16, (rows, blocks)),
+        }
+        if self.zeros:
+            fields["zeros"] = (torch.uint8, (rows, math.ceil(blocks * self.bits / 8)))
+        return fields
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.fields(rows, columns).values())
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """The matrix `(codes - zeros) * scales`, cut to `columns`."""
+
+    format: Format
+    columns: int
+    codes: Tensor
+    """uint8 (rows, blocks, block), one code a byte."""
+    scales: Tensor
+    """float16 (rows, blocks)."""
+    zeros: Tensor
+    """uint8 (rows, blocks)."""
+
+    def __post_init__(self) -> None:
+        if not self.scales.isfinite().all():
+            raise QuantizationError("its weights are too large for float16 scales")
+
+    @classmethod
+    def stack(cls, slabs: list[Self]) -> Self:
+        """Joins runs of rows."""
+        return cls(
+            slabs[0].format,
+            slabs[0].columns,
+            torch.cat([slab.codes for slab in slabs]),
+            torch.cat([slab.scales for slab in slabs]),
+            torch.cat([slab.zeros for slab in slabs]),
+        )
+
+    def dequantize(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        """Returns float32 (rows, columns)."""
+        values = self.codes[rows].float().sub_(self.zeros[rows, :, None]).mul_(self.scales[rows, :, None])
+        return values.flatten(1)[:, : self.columns]
+
+    def pack(self) -> dict[str, Tensor]:
+        """The tensors that `MatMulNBits` reads."""
+        packed = {"codes": _pack(self.codes, self.format.bits), "scales": self.scales}
+        if self.format.zeros:
+            packed["zeros"] = _pack(self.zeros, self.format.bits)
+        return packed
+
+    @classmethod
+    def unpack(cls, form: Format, columns: int, packed: dict[str, Tensor]) -> Self:
+        scales = packed["scales"]
+        if form.zeros:
+            zeros = _unpack(packed["zeros"], form.bits)[:, : scales.shape[1]]
+        else:
+            zeros = torch.full_like(scales, form.middle, dtype=torch.uint8)
+        return cls(form, columns, _unpack(packed["codes"], form.bits), scales, zeros)
+
+
+def _unpack(packed: Tensor, bits: int) -> Tensor:
+    return packed if bits == 8 else torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    """Packs the last axis into bytes, from the low bits up."""
+    if bits == 8:
+        return codes
+    if codes.shape[-1] % 2:
+        codes = F.pad(codes, (0, 1))
+    pairs = codes.contiguous().view(torch.int16)  # one vectorized pass, where two strided views would take several
+    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)

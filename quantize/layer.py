@@ -1,0 +1,106 @@
+"""Quantizes the linear layers of one module, with or without calibration."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from quantize.feedback import ErrorFeedback
+from quantize.formats import Format, QuantizedMatrix
+from quantize.groups import ScaleGroup
+from quantize.moments import Moments, recording
+from quantize.rounding import round_to_nearest, sample_rows
+from quantize.scales import fold_scales, search_scales
+
+SAMPLE_ROWS = 256
+"""Searches and error figures look at about this many rows of a matrix."""
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    matrix: QuantizedMatrix
+    error: float
+    """The root mean square error over that of the signal: of the outputs with calibration, else of the weights."""
+
+
+def quantized_linears(layer: nn.Module) -> dict[str, nn.Linear]:
+    """The linear layers that are stored in blocks, by the `state_dict` key of their weight."""
+    return {
+        f"{name}.weight": module
+        for name, module in layer.named_modules()
+        if isinstance(module, nn.Linear) and getattr(module, "storage", "blocks") == "blocks"
+    }
+
+
+def relative_error(weight: Tensor, matrix: QuantizedMatrix, moments: Moments | None = None) -> float:
+    rows = sample_rows(len(weight), SAMPLE_ROWS)
+    energy = moments.energy if moments else torch.square
+    signal = energy(weight[rows]).sum()
+    return (energy(weight[rows] - matrix.dequantize(rows)).sum() / signal).abs().sqrt().item() if signal > 0 else 0.0
+
+
+def round_layer(layer: nn.Module, formats: Mapping[str, Format]) -> Iterator[Result]:
+    """Rounds each matrix to the nearest points. The layer is left as it is."""
+    for name, linear in quantized_linears(layer).items():
+        matrix = round_to_nearest(linear.weight, formats[name])
+        yield Result(name, matrix, relative_error(linear.weight, matrix))
+
+
+class LayerCalibration:
+    """Watches a float layer at work, and then quantizes it in place."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.linears = quantized_linears(layer)
+        self.groups: list[ScaleGroup] = [
+            group
+            for module in layer.modules()
+            for group in getattr(module, "scale_groups", list)()
+            if any(reader in self.linears.values() for reader in group.readers)
+        ]
+        # The readers of a group share their moments, which are kept under the first one.
+        self.leaders = {linear: linear for linear in self.linears.values()}
+        self.leaders |= {reader: group.readers[0] for group in self.groups for reader in group.readers}
+        self.moments = {
+            leader: Moments(leader.in_features, leader.weight.device) for leader in dict.fromkeys(self.leaders.values())
+        }
+
+    def observe(self, forward: Callable[[Tensor], Tensor], x: Tensor, reference: Tensor) -> Tensor:
+        """Runs one sequence as the quantized layers before left it (`x`), and as the float model has it (`reference`).
+
+        Returns the float model's output.
+        """
+        with recording(self.moments) as expected:
+            output = forward(reference)
+        with recording(self.moments) as seen:
+            forward(x)
+        for leader, moments in self.moments.items():
+            if leader in seen:
+                moments.add(seen[leader], expected[leader])
+        return output
+
+    def quantize(self, formats: Mapping[str, Format]) -> Iterator[Result]:
+        """Folds AWQ's scales into the layer, and replaces each matrix by its quantized values."""
+        by_linear = {linear: formats[name] for name, linear in self.linears.items()}
+        for group in self.groups:
+            self._rescale(group, by_linear)
+        moments = {name: self.moments[self.leaders[linear]] for name, linear in self.linears.items()}
+        self.moments.clear()  # each is freed with its last reader, and the widest, which needs most room, comes last
+        for name, linear in sorted(self.linears.items(), key=lambda item: item[1].in_features):
+            matrix = ErrorFeedback(moments[name], formats[name]).quantize(linear.weight)
+            error = relative_error(linear.weight, matrix, moments.pop(name))
+            linear.weight.copy_(matrix.dequantize())
+            yield Result(name, matrix, error)
+
+    def _rescale(self, group: ScaleGroup, formats: Mapping[nn.Linear, Format]) -> None:
+        moments = self.moments[group.readers[0]]
+        channels = None if group.channels is None else group.channels.to(moments.second.device)
+        readers = [reader for reader in group.readers if reader in formats]
+        rows = sample_rows(sum(reader.out_features for reader in readers), SAMPLE_ROWS)
+        scales = search_scales([(reader.weight[rows], formats[reader]) for reader in readers], moments, channels)
+        fold_scales(group.folds, scales)
+        by_column = scales if channels is None else scales[channels]
+        moments.rescale(by_column)
+        for reader in group.readers:
+            reader.weight.mul_(by_column)

@@ -16,7 +16,8 @@ HELP = """\
 /save FILE          save the chat
 /load FILE          resume a saved chat
 /exit               leave (or Ctrl-D)
-Ctrl-J or Alt-Enter starts a new line. Ctrl-C stops a reply. Start a message with // to send a leading /."""
+Ctrl-J or Alt-Enter starts a new line. Ctrl-C stops a reply.
+To send a message that looks like a command, start it with //."""
 CUT_SHORT = {None: "stopped", "length": "reached --max-tokens", "context": "the context is full"}
 
 

@@ -1,15 +1,15 @@
 """A chat that keeps its own history, makes room when the context fills, and can be saved."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from runtime.errors import DeltaportError
-from runtime.messages import Message
+from runtime.messages import Message, Tool
 from runtime.model import Model
-from runtime.prompt import UNKNOWN
+from runtime.prompt import UNKNOWN, PromptTooLong
 from runtime.reply import Reply
 from runtime.saved import SavedChat, read_state
 
@@ -22,6 +22,7 @@ class Conversation:
         """What the model sees after the system prompt."""
         self.dropped: list[Message] = []
         """The oldest turns, which no longer fit in the context. They are still saved."""
+        self._ran_out = False
 
     @contextmanager
     def ask(self, text: str | None = None) -> Iterator[Reply]:
@@ -42,6 +43,7 @@ class Conversation:
         finally:
             self.dropped += history[:first]
             self.messages = [*history[first:], reply.message]
+            self._ran_out = reply.finish == "context"
             reply.close()
 
     def clear(self) -> None:
@@ -51,7 +53,8 @@ class Conversation:
     def save(self, file: str | Path) -> None:
         chat = SavedChat(system=self.system, think=self.think, dropped=self.dropped, messages=self.messages)
         try:
-            next_prompt = self._encode([*self.messages, Message(role="user", content=UNKNOWN)])
+            messages = self._with_system([*self.messages, Message(role="user", content=UNKNOWN)])
+            next_prompt = self.model.tokenizer.encode_chat(messages, self._tools, **self._variables)
         except DeltaportError:  # The messages are worth saving even if this template refuses them.
             next_prompt = []
         chat.write(Path(file).expanduser(), self.model.decoder.export_state(next_prompt))
@@ -72,20 +75,26 @@ class Conversation:
         Dropping a turn changes every later state. So half the context is freed at once, and not a turn each time.
         """
         context, starts = self.model.context, _turn_starts(history)
-        room = min(self.options.get("max_tokens") or context, context // 4)
-        if len(starts) == 1 or len(self._encode(history)) + room <= context:
+        room = context if self._ran_out else min(self.options.get("max_tokens") or context, context // 4)
+        if len(starts) == 1 or self._fits(history, context - room):
             return 0
-        return starts[
-            bisect_left(
-                starts, True, hi=len(starts) - 1, key=lambda at: len(self._encode(history[at:])) <= context // 2
-            )
-        ]
+        turn = bisect_left(starts[:-1], True, key=lambda start: self._fits(history[start:], context // 2))
+        return starts[turn]
 
-    def _encode(self, history: list[Message]) -> list[int]:
-        variables = self.model.template_variables(self.think, self.options.get("template_variables"))
-        return self.model.tokenizer.encode_chat(
-            self._with_system(history), self.options.get("tools") or (), **variables
-        )
+    def _fits(self, history: list[Message], limit: int) -> bool:
+        try:
+            self.model.tokenizer.chat_prompt(self._with_system(history), limit + 1, self._tools, **self._variables)
+        except PromptTooLong:
+            return False
+        return True
+
+    @property
+    def _tools(self) -> Sequence[Tool]:
+        return self.options.get("tools") or ()
+
+    @property
+    def _variables(self) -> dict[str, Any]:
+        return self.model.template_variables(self.think, self.options.get("template_variables"))
 
     def _with_system(self, history: list[Message]) -> list[Message]:
         return [Message(role="system", content=self.system), *history] if self.system else history

@@ -34,6 +34,14 @@ def test_a_full_context_drops_the_oldest_turns_now_and_then():
     assert 3 <= len(set(sizes)) <= 10
 
 
+def test_a_retry_makes_room_for_a_reply_that_ran_out_of_context():
+    chat = Conversation(scripted_model(lambda prompt: ["x" * (200 if "Long" in prompt else 40)], context=400))
+    for _ in range(3):
+        say(chat, "Short")
+    assert (say(chat, "Long").finish, chat.dropped) == ("context", [])
+    assert say(chat).finish == "stop"
+
+
 def test_a_message_that_cannot_fit_costs_no_history():
     chat = Conversation(scripted_model(context=200))
     say(chat, "One")

@@ -130,7 +130,7 @@ class DirectML(Device):
 
     def __init__(self, bundle: Bundle, adapter: Adapter) -> None:
         super().__init__(bundle)
-        self.name, self.driver = adapter.name, adapter.driver
+        self.adapter, self.name, self.driver = adapter, adapter.name, adapter.driver
         self._provider = "DmlExecutionProvider", {"device_id": adapter.index}
 
     def session(self, file: str, sizes: Mapping[str, int]) -> ort.InferenceSession:

@@ -1,0 +1,70 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from runtime import selftest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_receipts(tmp_path_factory):
+    """Keeps the record of passed self-tests out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(selftest.CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of trained checkpoints and texts that docs/contributing.md describes."""
+    if not (folder := os.environ.get("DELTAPORT_TEST_DATA")):
+        pytest.skip("needs the trained test checkpoint: set DELTAPORT_TEST_DATA")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(data):
+    return data / "checkpoints" / "tiny-qwen3.5"
+
+
+@pytest.fixture(scope="session")
+def smollm_checkpoint():
+    from huggingface_hub import try_to_load_from_cache
+
+    weights = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip("needs HuggingFaceTB/SmolLM2-135M-Instruct in the Hugging Face cache")
+    return Path(weights).parent
+
+
+@pytest.fixture(scope="session")
+def random_checkpoint(tmp_path_factory):
+    from tests.checkpoints import qwen, save_random
+
+    return save_random(qwen(), tmp_path_factory.mktemp("random"))
+
+
+@pytest.fixture(scope="session")
+def make_bundle(tmp_path_factory):
+    """Builds a checkpoint once for each setting, without Olive and the closing report."""
+    from export.build import build
+
+    built = {}
+
+    def make(checkpoint, quant):
+        if (checkpoint, quant) not in built:
+            folder = built[checkpoint, quant] = tmp_path_factory.mktemp("bundles") / quant
+            build(checkpoint, folder, quant=quant, olive=False, check=False)
+        return built[checkpoint, quant]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(make_bundle, tiny_checkpoint):
+    return make_bundle(tiny_checkpoint, "awq")
+
+
+@pytest.fixture(scope="session")
+def random_bundle(make_bundle, random_checkpoint):
+    return make_bundle(random_checkpoint, "rtn")

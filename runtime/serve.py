@@ -21,10 +21,8 @@ def main() -> None:
     use_utf8()
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise DeltaportError('the server needs the serve extra. In a clone of deltaport, run: pip install ".[serve]"')
-    import uvicorn
-
     from runtime.server.access import Access
-    from runtime.server.app import MAX_BODY, MAX_WAITING, create_app
+    from runtime.server.app import MAX_BODY, MAX_WAITING, Server, create_app
 
     parser = ArgumentParser(prog="python -m runtime.serve", description=__doc__)
     add_model_options(parser)
@@ -45,8 +43,7 @@ def main() -> None:
         host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
         print(describe_model(model), file=sys.stderr)
         print(f"Listening on http://{host}:{listener.getsockname()[1]}/v1", flush=True)
-        config = uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False, timeout_graceful_shutdown=2)
-        uvicorn.Server(config).run([listener])
+        Server(app).run([listener])
 
 
 if __name__ == "__main__":

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import socket
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 
+import uvicorn
 from pydantic_core import from_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -55,6 +57,17 @@ def create_app(model: Model, access: Access, max_waiting: int = MAX_WAITING, max
     middleware = [*([cors] if access.origins else []), Middleware(Guard, access=access)]
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _error_response)
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hangs up on the clients, which stops their generations. uvicorn would wait for the whole queue."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
 
 
 @dataclass(frozen=True)

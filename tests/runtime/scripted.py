@@ -5,14 +5,12 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
-import uvicorn
-
 from export.tokenizer import byte_tokenizer
 from runtime import DeltaportError, Model
 from runtime.bundle import Bundle, ChatSettings, Manifest
 from runtime.prompt import Tokenizer
 from runtime.server.access import Access
-from runtime.server.app import create_app
+from runtime.server.app import Server, create_app
 
 # Like Qwen3.5's, this template opens each reply with a think tag that it leaves out of the history.
 TEMPLATE = """\
@@ -117,7 +115,7 @@ def scripted_model(script="Hi.", template=TEMPLATE, context=4096, **settings):
 @contextmanager
 def serving(model, access=None, **limits):
     """Serves any model on a free loopback port, and yields the base URL."""
-    server = uvicorn.Server(uvicorn.Config(create_app(model, access or Access(), **limits), log_level="warning"))
+    server = Server(create_app(model, access or Access(), **limits))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"

@@ -6,7 +6,7 @@ import random
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -121,6 +121,15 @@ def test_a_client_that_leaves_stops_its_generation(stream):
         gate.opened.set()
         assert call(url)[1]["choices"][0]["message"]["content"] == "Wait for it."
     assert generation.finish is None
+
+
+def test_shutting_down_stops_the_generation():
+    with ExitStack() as clients:
+        with serving(model := scripted_model(gate := Gate())) as url:
+            clients.enter_context(send(url))
+            assert gate.reached.wait(PATIENCE)
+        assert model.decoder.generations[0].cancel.is_set()
+    gate.opened.set()
 
 
 def test_the_queue_has_a_bound():

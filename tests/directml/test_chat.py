@@ -14,7 +14,7 @@ from tests.runtime.scripted import serving, user
 pytestmark = pytest.mark.skipif(
     "DmlExecutionProvider" not in onnxruntime.get_available_providers(), reason="needs onnxruntime-directml"
 )
-SHORT = {"max_tokens": 3, "temperature": 0}
+SHORT = {"max_tokens": 3, "temperature": 1, "seed": 0}  # The likeliest token of a random model is often a stop token.
 
 
 @pytest.fixture(scope="module")

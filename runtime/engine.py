@@ -17,6 +17,7 @@ FIRST_CAPACITY = 2048
 """Caches start with room for this many tokens, and double. A GPU call costs by their size, not by what is in use."""
 _SPARE = 8
 """Further cache rows, which take the writes of padding tokens that pass the end."""
+_STATELESS = ("head", "guess")
 
 Arrays = dict[str, np.ndarray]
 
@@ -93,9 +94,14 @@ class Engine:
         self._guesses = 0
         self._draft(tokens, self._width, self._hidden)
 
-    def guess(self) -> Scores:
-        """The draft layer's scores for the token after those it has seen."""
-        return self._head(1, f"guess.{self._guesses % 2}")[0]
+    def guess(self) -> tuple[int, float]:
+        """The draft layer's choice for the token after those it has seen, and about how likely it finds it."""
+        hidden = f"guess.{self._guesses % 2}"
+        if "guess" in self.program.graphs:
+            token, chance = self.device.read(self._run("guess", 1, {}, hidden=hidden)["best"])[0]
+            return int(token), float(chance)
+        ids, logits = self._head(1, hidden)[0].best(16)
+        return int(ids[0]), float(1 / np.exp(logits - logits[0]).sum())
 
     def follow_guess(self, token: int) -> None:
         self._guesses += 1
@@ -114,9 +120,9 @@ class Engine:
         if not self.cache_names or not (capacity > self.capacity or (shrink and 4 * capacity <= self.capacity)):
             return
         rows = self.caches(kept) if kept else {}
-        self._sessions = {key: session for key, session in self._sessions.items() if key[0] == "head"}
+        self._sessions = {key: session for key, session in self._sessions.items() if key[0] in _STATELESS}
         for lane in self._lanes.values():
-            lane.calls = {key: call for key, call in lane.calls.items() if key[0] == "head"}
+            lane.calls = {key: call for key, call in lane.calls.items() if key[0] in _STATELESS}
         self.capacity = 0  # so that after a failure below, the next call starts again
         for name in self.cache_names:
             self._fixed[name] = self._zeros(name, capacity + _SPARE)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from statistics import median
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from runtime.engine import Engine
 
 _LONGEST_MATCH = 8
 _MIN_GAIN = 0.1
+_WARM_CALLS = 6
 _MAX_CREDIT, _CREDIT_PER_TOKEN = 12.0, 0.02
 _Kind = tuple[str, int]
 
@@ -25,13 +25,13 @@ class Speculator:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=7))
-        """Recent times of a call, by its width."""
+        self._seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=8))
+        """Recent times of a call, by its width. The least counts: the others hold compilation or other programs' work."""
         self._records: dict[_Kind, tuple[float, float]] = {}
         self._kinds: list[_Kind] = []
         self._text = ""
         """The tokens as characters, for `str.rfind`."""
-        self._credit, self._drafted, self._since_plain = 4.0, False, 0
+        self._credit, self._drafted, self._since_plain, self._rounds = 2.0, False, 0, 0
 
     @property
     def drafting(self) -> bool:
@@ -65,16 +65,16 @@ class Speculator:
         width = self.engine.width_for(len(self._kinds) + 1)
         self._seconds[width].append(call_seconds)
         self._since_plain = 0 if width == 1 else self._since_plain + 1
-        if self._drafted:
-            # A graph's first call also compiles it, so the loss of one round is capped.
-            cost = min((guess_seconds + call_seconds) / self._plain, 3 + accepted)
-            self._credit = min(self._credit + 1 + accepted - cost, _MAX_CREDIT)
-        elif self._credit <= 0:
+        self._rounds += self._drafted
+        if not self.drafting:
             self._credit += _CREDIT_PER_TOKEN
+        elif self._rounds > _WARM_CALLS:  # the first rounds compile graphs
+            saved = 1 + accepted - call_seconds / self._plain if self._drafted and width > 1 else 0
+            self._credit = float(np.clip(self._credit + saved - guess_seconds / self._plain, -2, _MAX_CREDIT))
 
     @property
     def _plain(self) -> float:
-        return max(median(self._seconds[1]), 1e-6)
+        return max(min(self._seconds[1]), 1e-6)
 
     def _look_up(self, limit: int) -> tuple[list[int], list[_Kind]]:
         """What followed the latest earlier occurrence of the longest ending of the text."""
@@ -88,11 +88,11 @@ class Speculator:
     def _draft(self, limit: int) -> tuple[list[int], list[_Kind]]:
         tokens, kinds, chance = [], [], 1.0
         while True:
-            ids, logits = self.engine.guess().best(16)
-            if not np.isfinite(logits).all():
+            token, confidence = self.engine.guess()
+            if not confidence > 0:
                 return tokens, kinds
-            tokens.append(int(ids[0]))
-            kinds.append(("draft", int(7.99 / np.exp(logits - logits[0]).sum())))
+            tokens.append(token)
+            kinds.append(("draft", min(int(8 * confidence), 7)))
             chance *= self._chance(kinds[-1])
             if len(tokens) == limit or chance < 0.5:
                 return tokens, kinds
@@ -113,7 +113,7 @@ class Speculator:
             chance *= self._chance(kind)
             expected += chance
             times = self._seconds[self.engine.width_for(length + 1)]
-            cost = median(times) / self._plain if len(times) >= 3 else 1.2 + 0.2 * length
+            cost = min(times) / self._plain if len(times) >= _WARM_CALLS else 1.2 + 0.2 * length
             if expected - cost > best[1]:
                 best = length, expected - cost
         return best

@@ -55,6 +55,8 @@ def write_graphs(
         graphs, states = {"head": model.head(vocabulary)}, {}
         if target.provider == "dml":
             graphs["transfer"] = transfer_graph()
+        if target.static and "draft" in parts and not target.fallback:
+            graphs["guess"] = model.guess(vocabulary)
         for width in widths if target.static else [TOKENS]:
             suffix = f"-{width}" if target.static else ""
             verifies = width in (VERIFY_WIDTH, TOKENS) and not target.fallback

@@ -120,6 +120,8 @@ def _reshape(t: Tracer, x: Tensor, *_: Any) -> Tensor:
 
 
 def reshape(t: Tracer, x: Tensor, shape: Sequence[int]) -> Tensor:
+    if x.is_meta and (maker := t.builder.makers.get(t.name(x))) and maker.op == "Reshape":
+        x = t.traced[maker.inputs[0]]
     if tuple(shape) == x.shape:
         return x
     return t.emit("Reshape", x, [-1 if is_dynamic(size) else size for size in shape], like=Spec(shape, x.dtype))

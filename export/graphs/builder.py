@@ -53,6 +53,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.makers: dict[str, Node] = {}
         self.values: dict[str, Value] = {}
         self.constants: dict[str, np.ndarray] = {}
         self.external: dict[str, StoredTensor] = {}
@@ -78,6 +79,7 @@ class Builder:
         if key not in self._known_nodes:
             outputs = self._known_nodes[key] = tuple(map(self.declare, results))
             self.nodes.append(Node(op, tuple(inputs), outputs, attributes))
+            self.makers.update(dict.fromkeys(outputs, self.nodes[-1]))
         return self._known_nodes[key]
 
     @contextmanager

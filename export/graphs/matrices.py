@@ -6,15 +6,19 @@ from torch import Tensor
 
 from export.graphs.tracer import Packed, Spec, Tracer, lowers
 
+_FEW_ROWS = 128
+
 
 @lowers("linear", infer=False)
 def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, columns = weight.shape
     flat = x.reshape(-1, columns)
-    if (packed := t.packed(weight)) is None:
-        y = t.emit("Gemm", flat.float(), weight, like=Spec((len(flat), rows), torch.float32), transB=1)
-    else:
+    if packed := t.packed(weight):
         y = packed_product(t, flat, packed)
+    elif len(flat) == 1 and rows <= _FEW_ROWS:  # as a batch of dot products, with the bias: one dispatch, not three
+        y, bias = flat.float() @ weight[..., None], None if bias is None else bias.view(rows, 1, 1)
+    else:
+        y = t.emit("Gemm", flat.float(), weight, like=Spec((len(flat), rows), torch.float32), transB=1)
     y = y if bias is None else y + bias
     return y.reshape(*x.shape[:-1], rows)
 

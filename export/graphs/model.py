@@ -116,6 +116,14 @@ class TracedModel:
                 outputs["candidates"] = torch.cat([values, ids.float()], 1)
         return tracer.builder.cut({name: tracer.name(value) for name, value in outputs.items()})
 
+    def guess(self, vocabulary: int) -> onnx.ModelProto:
+        """The likeliest token after one row, and its probability: much less work for a GPU than sorting candidates."""
+        with self._tracer() as tracer:
+            chances = self._logits(tracer, tracer.input("hidden", (1, self.definition.hidden))).float().softmax(1)
+            real = chances[:, :vocabulary]
+            best = torch.cat([real.argmax(1, keepdim=True).float(), real.amax(1, keepdim=True)], 1)
+        return tracer.builder.cut({"best": tracer.name(best)})
+
     def draft(self, width: int) -> tuple[onnx.ModelProto, dict[str, StateTensor]]:
         """Reads hidden states with the tokens that follow them, and gives the head's input for one token further."""
         head = self.parts["head"]

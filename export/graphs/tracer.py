@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnx import TensorProto
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -73,7 +74,7 @@ class Tracer(TorchDispatchMode):
         self.result: Any = None
         """The shape and type of what the operator being lowered returns."""
         self._meanings: dict[int, tuple[Tensor, str | Packed]] = {}
-        self._traced: dict[str, Tensor] = {}
+        self.traced: dict[str, Tensor] = {}
 
     def input(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return self._tensor(self.builder.declare(_value(Spec(shape, dtype)), name), Spec(shape, dtype))
@@ -110,7 +111,11 @@ class Tracer(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return self.builder.constant(np.array(value, np.int64))
         if not value.is_meta:
-            return self.builder.constant(np.array(value.numpy(force=True)))
+            array = np.array(value.numpy(force=True))
+            if array.dtype == np.float32 and array.size >= 1024 and np.array_equal(array, array != 0):
+                mask = self.builder.constant(array != 0)  # a quarter of the bytes, and ONNX Runtime folds the cast
+                return self.builder.add("Cast", [mask], [_value(value)], to=TensorProto.FLOAT)[0]
+            return self.builder.constant(array)
         _, meaning = self._meanings.get(id(value), (None, None))
         if not isinstance(meaning, str):
             kind = "a quantized weight outside a linear layer" if meaning else "a tensor that is no parameter or buffer"
@@ -150,10 +155,10 @@ class Tracer(TorchDispatchMode):
         return self._specs[key]
 
     def _tensor(self, name: str, spec: Spec | Tensor) -> Tensor:
-        if name not in self._traced:
-            tensor = self._traced[name] = torch.empty(tuple(spec.shape), dtype=spec.dtype, device="meta")
+        if name not in self.traced:
+            tensor = self.traced[name] = torch.empty(tuple(spec.shape), dtype=spec.dtype, device="meta")
             self._meanings[id(tensor)] = tensor, name
-        return self._traced[name]
+        return self.traced[name]
 
 
 def _value(spec: Spec | Tensor) -> Value:

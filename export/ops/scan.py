@@ -47,7 +47,7 @@ def _scan_token(*token: Tensor, state: Tensor, delta: bool) -> tuple[Tensor, Ten
     (heads, dk, dv), key_heads = state.shape, token[0].shape[-2]
     q, k, v, g, beta = (x.reshape(key_heads, -1, 1, x.shape[-1]) for x in token)
     state = state.view(key_heads, -1, dk, dv) * g.exp().mT
-    u = beta * (v - k @ state if delta else v)
+    u = beta * (_minus_product(v, k, state) if delta else v)
     state = k.mT @ u + state
     return (q @ state).view(1, heads, dv), state.view(heads, dk, dv)
 
@@ -60,29 +60,35 @@ def _scan_chunks(*rows: Tensor, state: Tensor, count: Tensor | None, delta: bool
     S = exp(G[-1]) S + (exp(G[-1] - G) K)^T U
     """
     heads, _, dv = state.shape
-    q, k, v, g, beta = (_by_chunk(x, heads, size) for x in rows)  # (chunks, heads, size, channels)
+    # (heads, chunks, size, channels). With a first axis of 1, DirectML would dispatch each head's product alone.
+    q, k, v, g, beta = (_by_chunk(x, heads, size) for x in rows)
     G = g.cumsum(2)
     reads = _decayed_products(q, k, G)
     corrections = _unit_lower_inverse(beta * _decayed_products(k, k, G)) * beta.mT if delta else beta
     decayed_q, decayed_k = q * G.exp(), k * G.exp()
     if count is not None:  # only the state depends on `count`, so a rejected draft is undone without the outputs
-        real = (torch.arange(len(rows[0]), dtype=torch.int32, device=g.device) < count).float().view(-1, 1, size, 1)
+        real = (torch.arange(len(rows[0]), dtype=torch.int32, device=g.device) < count).float().view(1, -1, size, 1)
         G, k = (g * real).cumsum(2), k * real
     kept, written_k = G[:, :, -1:].exp().mT, k * (G[:, :, -1:] - G).exp()
 
-    outputs, state = [], state[None]
-    parts = (x.split(1) for x in (v, reads, corrections, decayed_q, decayed_k, kept, written_k))
+    outputs, state = [], state[:, None]
+    parts = (x.split(1, 1) for x in (v, reads, corrections, decayed_q, decayed_k, kept, written_k))
     for v, reads, corrections, decayed_q, decayed_k, kept, written_k in zip(*parts, strict=True):
-        u = corrections @ (v - decayed_k @ state) if delta else corrections * v
+        u = corrections @ _minus_product(v, decayed_k, state) if delta else corrections * v
         outputs.append(decayed_q @ state + reads @ u)
         state = kept * state + written_k.mT @ u
-    return torch.cat(outputs).transpose(1, 2).reshape(-1, heads, dv), state.squeeze(0)
+    return torch.cat(outputs, 1).flatten(1, 2).transpose(0, 1), state.squeeze(1)
+
+
+def _minus_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """x - a b, in the spelling that DirectML runs as one dispatch."""
+    return (a @ b) * -1.0 + x
 
 
 def _by_chunk(x: Tensor, heads: int, size: int) -> Tensor:
     tokens, groups, channels = x.shape
     repeated = x[:, :, None].expand(tokens, groups, heads // groups, channels)
-    return repeated.reshape(-1, size, heads, channels).transpose(1, 2)
+    return repeated.flatten(1, 2).transpose(0, 1).reshape(heads, -1, size, channels)
 
 
 def _corners(size: int, device: torch.device) -> list[tuple[int, Tensor]]:
@@ -100,7 +106,7 @@ def _unit_lower_inverse(a: Tensor) -> Tensor:
     (_, pairs), *larger = _corners(a.shape[-1], a.device)
     inverse = torch.eye(a.shape[-1], device=a.device) - a * pairs
     for _, corner in larger:
-        inverse = inverse - inverse @ (a * corner) @ inverse
+        inverse = _minus_product(inverse, inverse @ (a * corner), inverse)
     return inverse
 
 

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 from time import perf_counter
 
 from runtime import Message, Model
-from runtime.errors import DeltaportError, run_command
+from runtime.errors import run_command
 from runtime.options import add_model_options, describe_model, load_model, positive
 from runtime.reply import Reply
 
@@ -61,7 +61,8 @@ def main() -> None:
     chats = [converse(model, script) for _ in range(arguments.repeats)]
 
     print(describe_model(model), "\n")
-    print("| turn | prompt tokens | processed | first token | from a cold start | sooner by |\n" + "|---" * 6 + "|")
+    print("| turn | prompt tokens | processed | first token | from a cold start | sooner by | same reply |")
+    print("|---" * 7 + "|")
     for turn in range(arguments.turns)[-2:]:
         messages, reply, _ = chats[0][turn]
         colds = []
@@ -69,12 +70,10 @@ def main() -> None:
             model.decoder.memory.clear()
             again, seconds = ask(model, messages)
             colds.append(seconds)
-            if again.tokens != reply.tokens:
-                raise DeltaportError(f"turn {turn + 1} was {reply.text!r}, but {again.text!r} from a cold start")
         warm, cold = statistics.median(chat[turn][2] for chat in chats), statistics.median(colds)
         counts = f"{reply.prompt_tokens:,} | {reply.prompt_tokens - reply.reused:,}"
-        print(f"| {turn + 1} | {counts} | {warm:.3f} s | {cold:.2f} s | {cold / warm:.0f}x |")
-    print("\nThe replies equal those from a cold start.")
+        same = "yes" if again.tokens == reply.tokens else "no"
+        print(f"| {turn + 1} | {counts} | {warm:.3f} s | {cold:.2f} s | {cold / warm:.0f}x | {same} |")
 
 
 if __name__ == "__main__":

@@ -117,13 +117,14 @@ def test_the_trained_model_answers_after_its_reasoning_is_cut(tiny_bundle):
     assert "The user asks for the meaning of river.".startswith(reply.reasoning)
 
 
-@pytest.fixture(scope="module", params=["random_bundle", "tiny_bundle"])
-def warm_and_cold(request):
-    bundle = request.getfixturevalue(request.param)
+@pytest.fixture(scope="module", params=["random_checkpoint", "tiny_checkpoint"])
+def warm_and_cold(request, make_bundle):
+    """Unquantized, because rounding activations to 8 bits blows up the last bit of a sum until it can decide a tie."""
+    bundle = make_bundle(request.getfixturevalue(request.param), "none")
     return Model.load(bundle, "cpu", 1024), Model.load(bundle, "cpu", 1024)
 
 
-@settings(max_examples=6, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 @given(
     steps=st.lists(
         st.tuples(

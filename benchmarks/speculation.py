@@ -49,7 +49,10 @@ def main() -> None:
     speculator = model.decoder.speculator
     run(model, "rewrite", speculator)
     print(
-        f"{describe_model(model)}\n\n| task | plain tok/s | with speculation | ratio | tokens per verifying call | same tokens |"
+        describe_model(model),
+        "",
+        "| task | plain tok/s | with speculation | ratio | tokens per verifying call | same tokens |",
+        sep="\n",
     )
     print("|---|---|---|---|---|---|")
     for task in TASKS:

@@ -135,6 +135,9 @@ class Bundle:
         except (ValueError, KeyError, TypeError) as error:
             reason = describe(error) if isinstance(error, ValidationError) else repr(error)
             raise DeltaportError(f"{folder / MANIFEST} is damaged: {reason}") from None
+        graphs = [file for program in manifest.programs.values() for file in program.graphs.values()]
+        if missing := [file for file in (WEIGHTS, TOKENIZER, *graphs) if not (folder / file).is_file()]:
+            raise DeltaportError(f"the bundle {folder} is incomplete: it has no {missing[0]}")
         needed = max((tensor.offset + tensor.nbytes for tensor in manifest.tensors.values()), default=0)
         if (size := (folder / WEIGHTS).stat().st_size) < needed:
             raise DeltaportError(f"{folder / WEIGHTS} is cut short: it has {size:,} of {needed:,} bytes")

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from inspect import GEN_CLOSED, getgeneratorstate
+from itertools import islice
 from time import perf_counter
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -18,29 +20,40 @@ from runtime.sampling import Sampler, Sampling
 from runtime.speculation import Speculator
 
 
-@dataclass
-class Generation(Iterator[int]):
-    """The tokens of one reply, without its stop token."""
+T = TypeVar("T")
 
-    reused: int = 0
-    """Tokens of the prompt that were not read again."""
-    finish: Literal["stop", "length", "context"] | None = None
-    verifications: int = 0
-    """Calls that verified guesses."""
-    guessed: int = 0
-    """Tokens that those calls accepted."""
-    _tokens: Generator[int] = field(init=False, repr=False)
-    _displaced: bool = field(default=False, repr=False)
 
-    def __next__(self) -> int:
+class _Call(Iterator[T]):
+    """Work that has the engine to itself until it ends, or until a newer call displaces it."""
+
+    def __init__(self, steps: Generator[T]) -> None:
+        self._steps, self._displaced = steps, False
+
+    def __next__(self) -> T:
         if self._displaced:
             raise DeltaportError("a newer call took over the model, which works on one sequence at a time")
         with device_errors():
-            return next(self._tokens)
+            return next(self._steps)
 
     def close(self) -> None:
         with device_errors():
-            self._tokens.close()
+            self._steps.close()
+
+    def displace(self) -> None:
+        self._displaced = getgeneratorstate(self._steps) != GEN_CLOSED
+        self.close()
+
+
+class Generation(_Call[int]):
+    """The tokens of one reply, without its stop token."""
+
+    reused = 0
+    """Tokens of the prompt that were not read again."""
+    finish: Literal["stop", "length", "context"] | None = None
+    verifications = 0
+    """Calls that verified guesses."""
+    guessed = 0
+    """Guesses that those calls accepted."""
 
 
 class Decoder:
@@ -51,8 +64,7 @@ class Decoder:
         self.provider, self.adapter, self.context = engine.device.provider, engine.device.name, engine.context
         self.speculator = Speculator(engine) if speculate and engine.program.speculates else None
         self._manifest = engine.device.bundle.manifest
-        self._current = Generation(finish="stop")
-        self._current._tokens = (token for token in ())
+        self._current: _Call[Any] | None = None
 
     @classmethod
     def open(
@@ -71,14 +83,14 @@ class Decoder:
         """Float32 logits from an empty state, in blocks of rows."""
         prompt = self._checked(tokens, self.context)
 
-        def blocks() -> Generator[Any]:
+        def blocks() -> Generator[np.ndarray]:
             self.memory.resume(prompt[:1])
             for _ in self._read(prompt, (), widest=64):
                 yield np.stack([scores.fetch() for scores in self.engine.all_scores()])
 
-        generation: Any = self._take_over()
-        generation._tokens = blocks()
-        return generation
+        call = _Call(blocks())
+        self._hand_to(call)
+        return call
 
     def generate(
         self,
@@ -96,34 +108,33 @@ class Decoder:
             raise DeltaportError(f"max_tokens must be 0 or more, not {max_tokens}")
         room, cancelled = self.context - len(prompt), (cancel or threading.Event()).is_set
         limit = room if max_tokens is None else min(max_tokens, room)
-        sampler, generation = Sampler(sampling, self._manifest.vocabulary, presence), self._take_over()
+        sampler = Sampler(sampling, self._manifest.vocabulary, presence)
 
         def reply() -> Generator[int]:
-            unread = generation.reused = self.memory.resume(prompt)
-            for unread in self._read(prompt, marks):
+            generation.reused = self.memory.resume(prompt)
+            for start in self._read(prompt, marks):
+                unseen = prompt[start + 1 : len(self.memory.tokens) + 1]
                 if cancelled():
                     return
                 if self.speculator and self.speculator.drafting and len(self.memory.tokens) < len(prompt):
-                    self.engine.follow(prompt[unread + 1 : len(self.memory.tokens) + 1])
-            tokens = self._decode(sampler, prompt[unread + 1 :], limit, generation)
-            try:
-                for _, token in zip(range(limit), tokens, strict=False):
+                    self.engine.follow(unseen)
+            with closing(self._decode(sampler, unseen, limit, generation)) as tokens:
+                for token in islice(tokens, limit):
                     if token in stop:
                         generation.finish = "stop"
                         return
                     yield token
                     if cancelled():
                         return
-                generation.finish = "length" if limit == max_tokens else "context"
-            finally:
-                tokens.close()
+            generation.finish = "length" if limit == max_tokens else "context"
 
-        generation._tokens = reply()
+        generation = Generation(reply())
+        self._hand_to(generation)
         return generation
 
     def export_state(self, tokens: Sequence[int]) -> Arrays:
         """Arrays with which `import_state` lets a later process resume within `tokens`. May be empty."""
-        self._take_over()._tokens = (token for token in ())
+        self._hand_to(None)
         with device_errors():
             arrays = self.memory.export(tokens)
         return arrays | {"origin": self._origin} if arrays else {}
@@ -151,11 +162,10 @@ class Decoder:
             )
         return ids.tolist()
 
-    def _take_over(self) -> Generation:
-        self._current._displaced = self._current._tokens.gi_frame is not None
-        self._current.close()
-        self._current = Generation()
-        return self._current
+    def _hand_to(self, call: _Call[Any] | None) -> None:
+        previous, self._current = self._current, call
+        if previous:
+            previous.displace()
 
     def _read(self, prompt: list[int], marks: Collection[int], widest: int | None = None) -> Iterator[int]:
         """Reads the rest of the prompt, and after each call yields the position at which it began."""

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime import OrtValue
 
 from runtime.adapters import Adapter
 from runtime.bundle import Bundle
@@ -15,7 +16,6 @@ from runtime.errors import DeltaportError
 
 ort.disable_telemetry_events()
 
-Buffer = ort.OrtValue
 NUMPY_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int32)": "int32"}
 
 _OUT_OF_MEMORY = "out of memory. Lower --context, close other programs, or build a smaller bundle with --max-size"
@@ -71,15 +71,15 @@ class Device(ABC):
     def session(self, file: str, sizes: Mapping[str, int]) -> ort.InferenceSession: ...
 
     @abstractmethod
-    def allocate(self, array: np.ndarray) -> Buffer:
+    def allocate(self, array: np.ndarray) -> OrtValue:
         """A buffer that starts as `array`, which the caller gives up."""
 
     @abstractmethod
-    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+    def write(self, buffer: OrtValue, array: np.ndarray) -> None:
         """Fills a buffer. If `array` is smaller, it fills the start of each axis and the rest is unspecified."""
 
     @abstractmethod
-    def read(self, buffer: Buffer) -> np.ndarray:
+    def read(self, buffer: OrtValue) -> np.ndarray:
         """The buffer's contents, valid until the buffer is next written."""
 
     def close(self) -> None:  # noqa: B027
@@ -113,13 +113,13 @@ class Cpu(Device):
     def close(self) -> None:
         self._sessions.clear()
 
-    def allocate(self, array: np.ndarray) -> Buffer:
-        return Buffer.ortvalue_from_numpy(array)
+    def allocate(self, array: np.ndarray) -> OrtValue:
+        return OrtValue.ortvalue_from_numpy(array)
 
-    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+    def write(self, buffer: OrtValue, array: np.ndarray) -> None:
         self.read(buffer)[_start(array)] = array
 
-    def read(self, buffer: Buffer) -> np.ndarray:
+    def read(self, buffer: OrtValue) -> np.ndarray:
         return buffer._numpy_obj
 
 
@@ -147,14 +147,14 @@ class DirectML(Device):
         file = next(p.graphs["transfer"] for p in self.bundle.manifest.programs.values() if p.provider == "dml")
         return self._open(file, ort.SessionOptions(), self._provider, **{"ep.dml.disable_memory_arena": 1})
 
-    def allocate(self, array: np.ndarray) -> Buffer:
+    def allocate(self, array: np.ndarray) -> OrtValue:
         binding = self._transfer.io_binding()
         binding.bind_cpu_input(array.dtype.name, array)
         binding.bind_output(array.dtype.name, "dml")
         self._transfer.run_with_iobinding(binding)
         return binding.get_outputs()[0]
 
-    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+    def write(self, buffer: OrtValue, array: np.ndarray) -> None:
         whole = np.zeros(buffer.shape(), NUMPY_TYPES[buffer.data_type()])  # a stale NaN would survive masking
         whole[_start(array)] = array
         binding = self._transfer.io_binding()
@@ -162,7 +162,7 @@ class DirectML(Device):
         binding.bind_ortvalue_output(whole.dtype.name, buffer)
         self._transfer.run_with_iobinding(binding)
 
-    def read(self, buffer: Buffer) -> np.ndarray:
+    def read(self, buffer: OrtValue) -> np.ndarray:
         binding = self._transfer.io_binding()
         binding.bind_ortvalue_output("float32", buffer)
         return binding.copy_outputs_to_cpu()[0]

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import count
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime import OrtValue
 
 from runtime.bundle import POSITION_BASE, VERIFY_WIDTH, Program
-from runtime.devices import NUMPY_TYPES, Buffer, Device
+from runtime.devices import NUMPY_TYPES, Device
 from runtime.embedding import Embedding
 from runtime.sampling import Scores
 
@@ -26,7 +26,7 @@ Arrays = dict[str, np.ndarray]
 class _Lane:
     """The buffers and bound calls for one number of tokens."""
 
-    buffers: dict[str, Buffer] = field(default_factory=dict)
+    buffers: dict[str, OrtValue] = field(default_factory=dict)
     calls: dict[tuple[object, ...], Callable[[], None]] = field(default_factory=dict)
 
 
@@ -42,11 +42,12 @@ class Engine:
         self._vocabulary, self._embedding = device.bundle.manifest.vocabulary, Embedding(device.bundle)
         self._sides = [{name: self._zeros(name) for name in self.state_names} for _ in range(2)]
         self._side = 0
-        self._fixed: dict[str, Buffer] = {}
+        self._fixed: dict[str, OrtValue] = {}
         """Weights, caches, and the single hidden rows that graphs hand to each other."""
         self._lanes: dict[int, _Lane] = {}
         self._sessions: dict[tuple[str, int], ort.InferenceSession] = {}
-        self._recordings = count(1)
+        self.bindings = 0
+        """How many calls have been bound to their buffers. The first run of each is slow."""
         self._width = self._count = self._draft_position = self._guesses = 0
         self.reserve(0, 1)
 
@@ -55,7 +56,7 @@ class Engine:
     def span(self, tokens: int) -> int:
         """How many of `tokens` the next call should read: the narrowest graph that three calls would do with."""
         widths = self.program.widths
-        return min(tokens, next((width for width in widths if tokens <= 3 * width > 3), widths[-1]))
+        return min(tokens, next((width for width in widths if width > 1 and tokens <= 3 * width), widths[-1]))
 
     def read(self, tokens: Sequence[int], position: int, width: int | None = None) -> None:
         """Advances the state over tokens that fit one call, by default of the narrowest graph."""
@@ -119,16 +120,15 @@ class Engine:
         capacity = min(self.context, max(FIRST_CAPACITY, 1 << (needed - 1).bit_length()))
         if not self.cache_names or not (capacity > self.capacity or (shrink and 4 * capacity <= self.capacity)):
             return
-        rows = self.caches(kept) if kept else {}
+        fresh = {"slots": self.device.allocate(np.arange(capacity + _SPARE, dtype=np.int32))}
+        for name in self.cache_names:
+            fresh[name] = self._zeros(name, capacity + _SPARE)
+            if kept:
+                self.device.write(fresh[name], self.device.read(self._fixed[name])[:, :, :kept])
         self._sessions = {key: session for key, session in self._sessions.items() if key[0] in _STATELESS}
         for lane in self._lanes.values():
             lane.calls = {key: call for key, call in lane.calls.items() if key[0] in _STATELESS}
-        self.capacity = 0  # so that after a failure below, the next call starts again
-        for name in self.cache_names:
-            self._fixed[name] = self._zeros(name, capacity + _SPARE)
-        self._fixed["slots"] = self.device.allocate(np.arange(capacity + _SPARE, dtype=np.int32))
-        self.restore(rows)
-        self.capacity = capacity
+        self._fixed, self.capacity = self._fixed | fresh, capacity  # last, so that a failure above loses nothing
 
     def states(self) -> Arrays:
         return {name: self.device.read(buffer).copy() for name, buffer in self._sides[self._side].items()}
@@ -143,7 +143,7 @@ class Engine:
     def reset(self) -> None:
         self.restore({name: np.zeros(self.program.states[name].sized(0), np.float32) for name in self.state_names})
 
-    def _zeros(self, name: str, rows: int = 0) -> Buffer:
+    def _zeros(self, name: str, rows: int = 0) -> OrtValue:
         state = self.program.states[name]
         return self.device.allocate(np.zeros(state.sized(rows), state.dtype))
 
@@ -166,7 +166,7 @@ class Engine:
         best = self.device.read(buffers["candidates"]) if "candidates" in buffers else [None] * width
         return [Scores(partial(lambda row: logits()[row], row), self._vocabulary, best[row]) for row in range(width)]
 
-    def _run(self, role: str, width: int, uploads: Arrays, **renamed: str) -> Mapping[str, Buffer]:
+    def _run(self, role: str, width: int, uploads: Arrays, **renamed: str) -> Mapping[str, OrtValue]:
         if width not in self._lanes and not self.device.static and width > VERIFY_WIDTH:
             self._lanes = {kept: lane for kept, lane in self._lanes.items() if kept <= VERIFY_WIDTH}
         lane = self._lanes.setdefault(width, _Lane())
@@ -185,16 +185,16 @@ class Engine:
             sizes = {"tokens": width, "context": self.capacity + _SPARE}
             self._sessions[role, width] = self.device.session(file, sizes)
         session, options = self._sessions[role, width], ort.RunOptions()
-        binding = session.io_binding()
+        binding, self.bindings = session.io_binding(), self.bindings + 1
         for port in session.get_inputs():
             binding.bind_ortvalue_input(port.name, self._buffer(renamed.get(port.name, port.name), port, width))
         for port in session.get_outputs():
             binding.bind_ortvalue_output(port.name, self._buffer(renamed.get(port.name, port.name), port, width))
         if self.device.static:  # DirectML records a call once and replays it, with the buffers it had then
-            options.add_run_config_entry("gpu_graph_id", str(next(self._recordings)))
+            options.add_run_config_entry("gpu_graph_id", str(self.bindings))
         return partial(session.run_with_iobinding, binding, options)
 
-    def _buffer(self, name: str, port: ort.NodeArg, width: int) -> Buffer:
+    def _buffer(self, name: str, port: ort.NodeArg, width: int) -> OrtValue:
         plain = name.removeprefix("next.")
         if plain in self.program.states:
             return self._sides[self._side ^ (plain != name)].get(plain) or self._fixed[plain]

@@ -24,7 +24,7 @@ def open_engine(
         raise DeltaportError("an adapter can be chosen only with DirectML, not with provider cpu")
     if threads is not None and not 1 <= threads <= 1024:
         raise DeltaportError(f"threads must be between 1 and 1024, not {threads}")
-    context, notes = checked_context(bundle, context), []
+    context, notes = checked_context(bundle, context), list[str]()
     if provider != "cpu":
         try:
             return _first_sound(directml(bundle, adapter), context, notes), notes
@@ -64,13 +64,16 @@ def _first_sound(device: Device, context: int, notes: list[str]) -> Engine:
         if index:
             notes.append(f"Using the plainer, slower graphs {name!r}, because {fault}.")
         try:
-            with device_errors():
-                engine = Engine(device, program, context)
-                if selftest.passes(engine):
-                    return engine
+            if engine := _tested(device, program, context):
+                return engine
             fault = f"the graphs {name!r} compute wrong logits on {device.name}"
         except DeviceError as error:
             fault = str(error)
-        engine = None  # type: ignore[assignment]  # frees its weights before the next program loads them
         device.close()
     raise DeltaportError(fault)
+
+
+def _tested(device: Device, program: Program, context: int) -> Engine | None:
+    with device_errors():
+        engine = Engine(device, program, context)
+        return engine if selftest.passes(engine) else None

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,15 +34,17 @@ class Expected(Record):
     logits: list[list[float]]
 
 
-def record(folder: Path) -> None:
-    """Stores the logits of a bundle's most exact program."""
+def record(folder: Path, compute: Callable[[list[int]], np.ndarray] | None = None) -> None:
+    """Stores the logits that `compute` gives for some tokens: by default, those of the bundle's most exact program."""
     bundle = Bundle.open(folder)
     manifest = bundle.manifest
     words = Tokenizer.from_str((bundle.folder / TOKENIZER).read_text("utf-8")).encode(_TEXT).ids
     tokens = np.resize(words, _LENGTH).tolist()
     plainest = [program for program in manifest.programs.values() if program.provider == "cpu"][-1]
     with device_errors():
-        logits = _logits(Engine(Cpu(bundle, None), plainest, _LENGTH), tokens, [_LENGTH])
+        logits = (
+            compute(tokens) if compute else _logits(Engine(Cpu(bundle, None), plainest, _LENGTH), tokens, [_LENGTH])
+        )
     if not np.isfinite(logits).all():
         raise DeltaportError("the built model computes NaN or infinite logits")
     spread = np.linspace(0, manifest.vocabulary - 1, _PROBES, dtype=int)

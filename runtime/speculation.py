@@ -3,14 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-import numpy as np
-
 from runtime.bundle import VERIFY_WIDTH
 from runtime.engine import Engine
 
 _LONGEST_MATCH = 8
 _MIN_GAIN = 0.1
-_WARM_CALLS = 6
+_FORGET_AFTER = 2000
+"""Plain steps in a row, after which wider calls are measured anew."""
 _MAX_CREDIT, _CREDIT_PER_TOKEN = 12.0, 0.02
 _Kind = tuple[str, int]
 
@@ -26,12 +25,14 @@ class Speculator:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=8))
-        """Recent times of a call, by its width. The least counts: the others hold compilation or other programs' work."""
+        """Recent times of a call, by its width. The least counts, as the others hold noise."""
         self._records: dict[_Kind, tuple[float, float]] = {}
         self._kinds: list[_Kind] = []
         self._text = ""
         """The tokens as characters, for `str.rfind`."""
-        self._credit, self._drafted, self._since_plain, self._rounds = 2.0, False, 0, 0
+        self._credit, self._drafted, self._bindings = 3.0, False, 0
+        self._streak = 0
+        """How many calls in a row were plain, if positive, or wide, if negative."""
 
     @property
     def drafting(self) -> bool:
@@ -46,7 +47,7 @@ class Speculator:
         limit, self._kinds, self._drafted = min(limit, VERIFY_WIDTH - 1), [], False
         if self.drafting:
             self.engine.follow(unseen)
-        if len(self._seconds[1]) < 3 or self._since_plain > 32 or limit < 1:  # plain steps are the yardstick
+        if len(self._seconds[1]) < 3 or self._streak < -32 or limit < 1:  # plain steps are the yardstick
             return []
         tokens, kinds = self._look_up(limit)
         length, gain = self._best_length(kinds)
@@ -63,14 +64,18 @@ class Speculator:
             right, tried = self._record(kind)
             self._records[kind] = 0.98 * right + (index < accepted), 0.98 * tried + 1
         width = self.engine.width_for(len(self._kinds) + 1)
+        self._streak = max(self._streak, 0) + 1 if width == 1 else min(self._streak, 0) - 1
+        if self._streak % _FORGET_AFTER == 0:
+            self._seconds.clear()
+        if self._bindings != self.engine.bindings:  # this round also compiled a graph
+            self._bindings = self.engine.bindings
+            return
         self._seconds[width].append(call_seconds)
-        self._since_plain = 0 if width == 1 else self._since_plain + 1
-        self._rounds += self._drafted
-        if not self.drafting:
-            self._credit += _CREDIT_PER_TOKEN
-        elif self._rounds > _WARM_CALLS:  # the first rounds compile graphs
+        if self.drafting:
             saved = 1 + accepted - call_seconds / self._plain if self._drafted and width > 1 else 0
-            self._credit = float(np.clip(self._credit + saved - guess_seconds / self._plain, -2, _MAX_CREDIT))
+            self._credit = min(max(self._credit + saved - guess_seconds / self._plain, -2), _MAX_CREDIT)
+        else:
+            self._credit += _CREDIT_PER_TOKEN
 
     @property
     def _plain(self) -> float:
@@ -86,7 +91,7 @@ class Speculator:
         return list(map(ord, following)), [("match", min(matched + i, _LONGEST_MATCH)) for i in range(len(following))]
 
     def _draft(self, limit: int) -> tuple[list[int], list[_Kind]]:
-        tokens, kinds, chance = [], [], 1.0
+        tokens, kinds, chance = list[int](), list[_Kind](), 1.0
         while True:
             token, confidence = self.engine.guess()
             if not confidence > 0:
@@ -113,7 +118,7 @@ class Speculator:
             chance *= self._chance(kind)
             expected += chance
             times = self._seconds[self.engine.width_for(length + 1)]
-            cost = min(times) / self._plain if len(times) >= _WARM_CALLS else 1.2 + 0.2 * length
+            cost = min(times) / self._plain if len(times) >= 2 else 1.2 + 0.2 * length
             if expected - cost > best[1]:
                 best = length, expected - cost
         return best

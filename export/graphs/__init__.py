@@ -52,7 +52,7 @@ def write_graphs(
         if target.fallback and target.provider == "cpu" and not matrices:
             continue
         model, widths = TracedModel(definition, parts, tensors, matrices, target), _widths(target, weights)
-        graphs, states = {"head": model.head(vocabulary)}, {}
+        graphs = {"head": model.head(vocabulary)}
         if target.provider == "dml":
             graphs["transfer"] = transfer_graph()
         if target.static and "draft" in parts and not target.fallback:

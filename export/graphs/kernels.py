@@ -1,6 +1,7 @@
 """Lowerings of the custom operators to ONNX Runtime's fused kernels."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ def _scan(t: Tracer, *arguments: Any) -> Any:
     if not is_dynamic(len(rows[0])):
         return NotImplemented
     if "scan" not in t.target.fused:
-        return _by_length(t, lambda *fixed: ops.scan(*fixed, state, None, delta), rows, [1, VERIFY_WIDTH, CHUNK])
+        return _by_length(t, partial(ops.scan, state=state, count=None, delta=delta), rows, [1, VERIFY_WIDTH, CHUNK])
     q, k, v, g, beta = rows
     if not delta:
         v = v * beta

@@ -1,4 +1,4 @@
-"""Traces a model's three functions: the body, the head, and the draft layer. docs/bundle-format.md names their ports."""
+"""Traces a model's three functions: the body, the head, and the draft layer. Their ports are in docs/bundles.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -137,7 +137,7 @@ class TracedModel:
         rows, columns = self.definition.table_rows, self.definition.hidden
         if not self.target.static:
             return F.linear(hidden, tracer.bind(torch.empty(rows, columns, device="meta"), "output.weight"))
-        slab, logits = SLAB_WEIGHTS // columns, []
+        slab, logits = SLAB_WEIGHTS // columns, list[Tensor]()
         for first in range(0, rows, slab):
             table = torch.empty(min(slab, rows - first), columns, device="meta")
             if logits:  # reading the last slab's result keeps DirectML from running both at once, each with scratch

@@ -41,6 +41,7 @@ def attend(
     places = positions.view(1, 1, tokens, 1).expand(1, kv_heads, tokens, size)
     keys, values = keys.scatter(2, places, k[None]), values.scatter(2, places, v[None])
     rows = positions if tokens == 1 else positions.repeat(heads // kv_heads)
-    future = torch.where(slots > rows[:, None], *torch.tensor([-torch.inf, 0], dtype=keys.dtype, device="cpu"))
+    hidden, visible = torch.tensor([-torch.inf, 0], dtype=keys.dtype, device="cpu")
+    future = torch.where(slots > rows[:, None], hidden, visible)
     weights = (q.reshape(1, kv_heads, -1, size) @ keys.mT + future).softmax(-1)
     return (weights @ values).view(heads, tokens, size).transpose(0, 1), keys, values

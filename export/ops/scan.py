@@ -5,7 +5,8 @@ Each value head keeps a matrix S of shape (dk, dv). For each token:
     S = exp(g) S;   u = beta (v - delta S^T k);   S = S + k u^T;   o = S^T q
 
 q, k: (tokens, key_heads, dk)    v: (tokens, heads, dv)    beta: (tokens, heads, 1)    state: (heads, dk, dv)
-g: (tokens, heads, 1), or (tokens, heads, dk) for a decay per key channel. Head j reads key head j // (heads / key_heads).
+g: (tokens, heads, 1), or (tokens, heads, dk) for a decay per key channel.
+Head j reads key head j // (heads / key_heads).
 """
 
 import torch
@@ -59,7 +60,7 @@ def _scan_chunks(*rows: Tensor, state: Tensor, count: Tensor | None, delta: bool
     O = exp(G) Q S + (Q K^T * D) U
     S = exp(G[-1]) S + (exp(G[-1] - G) K)^T U
     """
-    heads, _, dv = state.shape
+    heads = len(state)
     # (heads, chunks, size, channels). With a first axis of 1, DirectML would dispatch each head's product alone.
     q, k, v, g, beta = (_by_chunk(x, heads, size) for x in rows)
     G = g.cumsum(2)

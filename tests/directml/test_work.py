@@ -1,0 +1,68 @@
+"""Counts of GPU work, which do not vary from run to run."""
+
+import pytest
+
+from runtime import Model
+from runtime.sampling import Sampling
+from tests.checkpoints import qwen, save_random
+from tests.programs import open_program
+
+
+def one_token(gpu_work, generation):
+    """The work for a token, once both sets of state buffers have been used."""
+    for _ in range(3):
+        next(generation)
+    with gpu_work() as work:
+        next(generation)
+    return work
+
+
+def test_a_token_of_the_tiny_checkpoint(gpu_work, tiny_bundle):
+    sampling = Model.load(tiny_bundle, "cpu").sampling()
+    with gpu_work() as loading:
+        work = one_token(gpu_work, open_program(tiny_bundle, "dml", 2048).generate([5], sampling, 9))
+    assert 0 < work["dispatches"] <= 430
+    assert 0 < work["copied_bytes"] <= 4096
+    assert work["allocated_bytes"] == 0
+    assert loading["allocated_bytes"] < 2.5 * (tiny_bundle / "weights.bin").stat().st_size
+
+
+def test_a_token_at_the_widths_of_qwen3_5_0_8b(gpu_work, make_bundle, tmp_path):
+    """Four of the 24 layers, which repeat. The full model's head takes 50 dispatches more than this small one."""
+    widths = {"hidden_size": 1024, "intermediate_size": 3584, "head_dim": 256, "num_attention_heads": 8}
+    scan = {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_key_head_dim": 128}
+    config = qwen(num_hidden_layers=4, layer_types=None, linear_value_head_dim=128, **widths, **scan)
+    decoder = open_program(make_bundle(save_random(config, tmp_path), "rtn"), "dml", 2048)
+    work = one_token(gpu_work, decoder.generate([5], Sampling(top_k=20, presence_penalty=1.5), 9))
+    assert 0 < work["dispatches"] <= 230
+    assert work["copied_bytes"] <= 4096
+
+
+@pytest.fixture(scope="module")
+def wide_bundle(make_bundle, tmp_path_factory):
+    """Weights that outweigh all activations."""
+    config = qwen(hidden_size=256, intermediate_size=256, vocab_size=16384, tie_word_embeddings=True)
+    return make_bundle(save_random(config, tmp_path_factory.mktemp("wide")), "none")
+
+
+def test_graphs_share_one_copy_of_the_weights(gpu_work, wide_bundle):
+    with gpu_work() as work:
+        decoder = open_program(wide_bundle, "dml", 64)
+        for prompt in ([1] * 5, [2] * 40):
+            list(decoder.generate(prompt, Sampling(0), 2))
+    assert 1 < work["allocated_bytes"] / (wide_bundle / "weights.bin").stat().st_size < 1.3
+
+
+def test_a_large_context_costs_nothing_until_used_and_conversations_allocate_nothing(gpu_work, random_bundle):
+    costs = []
+    for context in (2048, 32768):
+        with gpu_work() as work:
+            decoder = open_program(random_bundle, "dml", context)
+            for first in range(3):
+                list(decoder.generate([first, 2, 3], Sampling(0), 3, marks={1}))
+        costs.append(work)
+    assert costs[0] == costs[1]
+    with gpu_work() as work:
+        for first in range(20):
+            list(decoder.generate([first, 2, 3], Sampling(0), 3, marks={1}))
+    assert work["allocated_bytes"] == 0

@@ -23,7 +23,8 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
 
     An AWQ build runs as an Olive workflow unless `olive` is false. The stages and their bytes are the same either way.
     """
-    settings, source = Settings.parse(**options), Source.open(model)
+    settings = Settings.parse(**options)
+    source = Source.open(model, settings)
     checkpoint = source.definition.checkpoint
     with Workspace.claim(output or f"{checkpoint.name}-{settings.quant}") as workspace:
         if olive and settings.quant == "awq":
@@ -70,7 +71,7 @@ def main() -> None:
         text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")
         if name in placeholders:
             parser.add_argument(flag, metavar=placeholders[name], default=field.default, help=text)
-        elif field.annotation is bool:
+        elif field.annotation in (bool, bool | None):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=text)
         else:
             choices = get_args(field.annotation)

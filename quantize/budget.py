@@ -1,9 +1,14 @@
 """Spends a number of bytes where they remove the most error."""
 
+import math
 from collections.abc import Mapping
+
+import numpy as np
 
 from quantize.formats import Format
 
+UNITS = 2**16
+"""The spare bytes are counted in at most this many units."""
 LADDER = (
     Format(4, 128, zeros=False),
     Format(4, 128, zeros=True),
@@ -27,21 +32,26 @@ def choices(columns: int) -> list[Format]:
 def allocate(
     sizes: Mapping[str, Mapping[Format, int]], costs: Mapping[str, Mapping[Format, float]], budget: int
 ) -> dict[str, Format]:
-    """Picks a format for each matrix, for a low total cost within `budget` bytes.
+    """Picks a format for each matrix, for the least total cost within `budget` bytes, which the smallest must fit.
 
-    From the smallest formats up, it takes the change that saves the most per byte, while one fits.
+    This is a multiple-choice knapsack, solved by dynamic programming over the bytes beyond the smallest formats.
     """
-    chosen = {name: min(options, key=options.__getitem__) for name, options in sizes.items()}
-    spare = budget - sum(sizes[name][form] for name, form in chosen.items())
-    while True:
-        changes = [
-            (saved / max(extra, 1), extra, name, form)
-            for name, current in chosen.items()
-            for form, size in sizes[name].items()
-            if (extra := size - sizes[name][current]) <= spare
-            and (saved := costs[name][current] - costs[name][form]) > 0
-        ]
-        if not changes:
-            return chosen
-        _, extra, name, form = max(changes, key=lambda change: change[0])
-        chosen[name], spare = form, spare - extra
+    least = {name: min(options.values()) for name, options in sizes.items()}
+    spare = min(budget, sum(max(options.values()) for options in sizes.values()) * 2) - sum(least.values())
+    unit = spare // UNITS + 1
+    totals = np.zeros(spare // unit + 1)  # the least cost of the matrices so far, for each number of units
+    picks = []
+    for name, options in sizes.items():
+        forms = sorted(options, key=options.__getitem__)  # of equal costs, the smaller format wins
+        extras = [math.ceil((options[form] - least[name]) / unit) for form in forms]
+        trials = np.full((len(forms), len(totals)), np.inf)
+        for trial, form, extra in zip(trials, forms, extras, strict=True):
+            trial[extra:] = totals[: len(trial[extra:])] + costs[name][form]
+        totals = trials.min(0)
+        picks.append((name, forms, extras, trials.argmin(0).astype(np.uint8)))
+
+    chosen, units = {}, len(totals) - 1
+    for name, forms, extras, best in reversed(picks):
+        chosen[name] = forms[best[units]]
+        units -= extras[best[units]]
+    return {name: chosen[name] for name in sizes}

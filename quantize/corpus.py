@@ -38,8 +38,9 @@ def read_documents(path: Path) -> list[Document]:
 def _parse_line(line: str, place: str) -> Document:
     try:
         record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise TextError(f"{place} is not JSON ({error.msg}). JSON Lines has one whole object on each line") from None
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "nested too deeply or too long a number")
+        raise TextError(f"{place} is not JSON ({reason}). JSON Lines has one whole object on each line") from None
     match record:
         case {"messages": [_, *_] as messages} if all(isinstance(each, dict) and "role" in each for each in messages):
             return list(messages)

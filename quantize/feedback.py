@@ -12,14 +12,15 @@ from torch import Tensor
 from quantize.errors import QuantizationError
 from quantize.formats import Format, QuantizedMatrix
 from quantize.moments import Moments
+from quantize.products import linear
 from quantize.rounding import fit_grid, storable
 
-DAMPING = 0.03
+OWN = 0.0
+DAMPING = 0.3
 """The share of the mean variance that is added to every channel's, against dead channels and overfitting."""
 DRIFT_SHARE = 0.5
-GRIDS = 16
-SPANS = (1.05, 0.75)
-SHIFT = 0.3
+SPANS = (1.15, 1.1, 1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8)
+"""The grids to try, as shares of a block's range. One that is too wide can still happen to fit well."""
 CPU_ROWS, GPU_ROWS = 2048, 32768
 """Rows that are rounded together: on a CPU their trials should stay in cache, and on a GPU fill the device."""
 
@@ -27,11 +28,11 @@ CPU_ROWS, GPU_ROWS = 2048, 32768
 class ErrorFeedback:
     """Quantizes matrices that read one input."""
 
-    def __init__(self, moments: Moments, form: Format, damping: float | None = None) -> None:
+    def __init__(self, moments: Moments, form: Format) -> None:
         self.form = form
         self.drift = moments.drift
         self.order = _loudest_first(form.pad(moments.second.diagonal()), form.block)
-        self.factor = _factor(moments.second, self.order, damping or DAMPING)
+        self.factor = _factor(moments.second, self.order)
 
     def quantize(self, weight: Tensor) -> QuantizedMatrix:
         """Quantizes (rows, columns)."""
@@ -48,7 +49,10 @@ class ErrorFeedback:
         owed = torch.zeros_like(errors)
         if self.drift is not None:
             # To match the float model's outputs rather than its weights, start from the error of the earlier layers.
-            owed = torch.linalg.solve_triangular(factor, self._arrange(weight @ self.drift), upper=True) * DRIFT_SHARE
+            owed = (
+                torch.linalg.solve_triangular(factor, self._arrange(linear(weight, self.drift)), upper=True)
+                * DRIFT_SHARE
+            )
         codes = torch.empty_like(errors, dtype=torch.uint8)
         grids = []
         for start in range(0, len(errors), size):
@@ -70,8 +74,8 @@ def _round_block(target: Tensor, factor: Tensor, form: Format) -> tuple[Tensor, 
     Returns the codes less their zero point (block, rows), the scales (rows,) and the zero points (rows,).
     """
     size, rows = target.shape
-    spans, shifts = _trials(form, target.device)
-    scale, zero = fit_grid(target.amin(0), target.amax(0), form, spans, shifts)  # (trials, rows)
+    spans = torch.tensor(SPANS if form.bits < 8 else [1.0], device=target.device)  # at 8 bits a search gains nothing
+    scale, zero = fit_grid(target.amin(0), target.amax(0), form, spans[:, None])  # (trials, rows)
     lowest, highest = -zero.flatten(), form.top - zero.flatten()
     errors = (target[:, None] / scale).reshape(size, -1)  # in steps; a column holds its target until it is rounded
     steps = torch.empty_like(errors)
@@ -89,30 +93,28 @@ def _round_block(target: Tensor, factor: Tensor, form: Format) -> tuple[Tensor, 
     return steps[:, best], scale.flatten()[best], zero.flatten()[best]
 
 
-def _trials(form: Format, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The spans and shifts of the grids to try, both (trials, 1). At 8 bits clipping gains nothing."""
-    if form.bits == 8:
-        return torch.ones(1, 1, device=device), torch.zeros(1, 1, device=device)
-    shifts = torch.tensor([-SHIFT, SHIFT], device=device).repeat(GRIDS // 2)
-    return torch.linspace(*SPANS, GRIDS, device=device)[:, None], shifts[:, None]
-
-
 def _loudest_first(variances: Tensor, block: int) -> Tensor:
-    """An order of the columns that keeps blocks whole. Loud ones go first, while others can still absorb their error."""
+    """An order of columns that keeps blocks whole. Loud ones go first, while others can still absorb their error."""
     ranked, within = variances.view(-1, block).sort(dim=1, descending=True, stable=True)
     blocks = ranked.sum(1).argsort(descending=True, stable=True)
     return (blocks[:, None] * block + within[blocks]).flatten()
 
 
-def _factor(second: Tensor, order: Tensor, damping: float) -> Tensor:
-    """The upper triangular R whose R R^T is the damped second moment, at a mean variance of 1, in the given order."""
+def damping(variances: Tensor) -> Tensor:
+    """What is added to each channel's variance, so that feedback trusts the calibration text only so far."""
+    typical = variances.median().item() or variances.mean().item() or 1.0
+    return DAMPING * typical + OWN * variances
+
+
+def _factor(second: Tensor, order: Tensor) -> Tensor:
+    """The upper triangular R for which R R^T is the damped second moment, padded to whole blocks and in `order`."""
     if missing := len(order) - len(second):
         second = F.pad(second, (0, missing, 0, missing))
-    level = second.diagonal().mean().item() or 1.0
     backwards = order.flip(0)
+    added = damping(second.diagonal())[backwards]
     for boost in (1, 10, 100, 1000):  # rounding in float32 can leave a singular moment slightly indefinite
         lower = second[backwards[:, None], backwards].T  # LAPACK works in place on a column-major matrix
-        lower.diagonal().add_(level * damping * boost)
+        lower.diagonal().add_(added * boost)
         failed = torch.empty((), dtype=torch.int32, device=second.device)
         torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed:

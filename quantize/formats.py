@@ -15,7 +15,7 @@ from quantize.errors import QuantizationError
 class Format:
     """Each run of `block` weights in a row shares a float16 scale, and has its own zero point if `zeros` is set."""
 
-    bits: Literal[4, 8]
+    bits: Literal[2, 4, 8]
     block: Literal[16, 32, 64, 128, 256]
     zeros: bool
 
@@ -105,15 +105,15 @@ class QuantizedMatrix:
         return cls(form, columns, _unpack(packed["codes"], form.bits), scales, zeros)
 
 
-def _unpack(packed: Tensor, bits: int) -> Tensor:
-    return packed if bits == 8 else torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
-
-
 def _pack(codes: Tensor, bits: int) -> Tensor:
     """Packs the last axis into bytes, from the low bits up."""
-    if bits == 8:
-        return codes
-    if codes.shape[-1] % 2:
-        codes = F.pad(codes, (0, 1))
-    pairs = codes.contiguous().view(torch.int16)  # one vectorized pass, where two strided views would take several
-    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
+    if missing := -codes.shape[-1] % (8 // bits):
+        codes = F.pad(codes, (0, missing))
+    while bits < 8:  # joining neighbours as one int16 is a vectorized pass, which two strided views are not
+        pairs = codes.contiguous().view(torch.int16)
+        codes, bits = (pairs >> 8 - bits).bitwise_or_(pairs).to(torch.uint8), 2 * bits
+    return codes
+
+
+def _unpack(packed: Tensor, bits: int) -> Tensor:
+    return torch.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1).flatten(-2)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantize.errors import QuantizationError
+from quantize.products import linear
 
 PANEL = 512
 
@@ -18,18 +19,21 @@ class Moments:
         self._second = torch.zeros(columns, columns, device=device)
         self._mirrored = True
         self.drift: Tensor | None = None
-        """(columns, columns): the sum of (y - x) x^T, if `y` was given."""
+        """(columns, columns): the sum of x (y - x)^T, if `y` was given."""
 
     def add(self, x: Tensor, y: Tensor | None = None) -> None:
         """Counts the tokens of `x` and `y`, both (tokens, columns)."""
-        for start in range(0, x.shape[1], PANEL):  # the lower triangle only, which halves the work
-            stop = start + PANEL
-            self._second[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
+        channels = x.T.contiguous()
+        drifts = None if y is None else (y - x).T.contiguous()
+        if drifts is not None and self.drift is None:
+            self.drift = torch.zeros_like(self._second)
+        for start in range(0, len(channels), PANEL):
+            panel = slice(start, start + PANEL)
+            # The upper triangle only, which halves the work.
+            self._second[: panel.stop, panel] += linear(channels[: panel.stop], channels[panel])
+            if drifts is not None and self.drift is not None:
+                self.drift[:, panel] += linear(channels, drifts[panel])
         self._mirrored = False
-        if y is not None:
-            if self.drift is None:
-                self.drift = torch.zeros_like(self._second)
-            self.drift.addmm_((y - x).T, x)
 
     @property
     def second(self) -> Tensor:
@@ -38,7 +42,7 @@ class Moments:
             if not self._second.diagonal().isfinite().all():
                 raise QuantizationError("its activations are not finite on the calibration text")
             for start in range(PANEL, len(self._second), PANEL):
-                self._second[:start, start : start + PANEL] = self._second[start : start + PANEL, :start].T
+                self._second[start : start + PANEL, :start] = self._second[:start, start : start + PANEL].T
             self._mirrored = True
         return self._second
 
@@ -50,7 +54,7 @@ class Moments:
 
     def energy(self, weight: Tensor) -> Tensor:
         """The summed square of the outputs of each row of `weight` (rows, columns)."""
-        return (weight @ self.second).mul_(weight).sum(-1)
+        return linear(weight, self.second).mul_(weight).sum(-1)
 
 
 @contextmanager
@@ -58,10 +62,10 @@ def recording(linears: Iterable[nn.Linear]) -> Iterator[dict[nn.Module, Tensor]]
     """Yields a dictionary that holds the latest input of each linear layer, as (tokens, columns)."""
     inputs: dict[nn.Module, Tensor] = {}
 
-    def record(linear: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        inputs[linear] = arguments[0].flatten(0, -2)
+    def record(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs[module] = arguments[0].flatten(0, -2)
 
     with ExitStack() as hooks:
-        for linear in linears:
-            hooks.enter_context(linear.register_forward_pre_hook(record))
+        for module in linears:
+            hooks.enter_context(module.register_forward_pre_hook(record))
         yield inputs

@@ -15,12 +15,10 @@ def storable(scale: Tensor) -> Tensor:
     return scale.abs().clamp_(min=SMALLEST_SCALE).half().float().copysign_(scale)
 
 
-def fit_grid(
-    low: Tensor, high: Tensor, form: Format, span: Tensor | float = 1.0, shift: Tensor | float = 0.0
-) -> tuple[Tensor, Tensor]:
+def fit_grid(low: Tensor, high: Tensor, form: Format, span: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
     """Returns the scale and the zero point for blocks with these extremes.
 
-    The grid covers `span` of each block's range, so a span below 1 clips. `shift` moves it, in steps.
+    The grid covers `span` of each block's range, so a span below 1 clips.
     """
     if not form.zeros:
         # There is one more code below the middle than above it. The scale's sign gives it to the largest weight.
@@ -28,7 +26,7 @@ def fit_grid(
         return scale, torch.full_like(scale, form.middle)
     low, high = low.clamp(max=0), high.clamp(min=0)
     scale = storable((high - low) * span / form.top)
-    zero = (form.top - (low + high) / scale) / 2 + shift
+    zero = (form.top - (low + high) / scale) / 2
     return scale, zero.round_().clamp_(0, form.top)
 
 

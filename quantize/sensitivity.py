@@ -57,7 +57,7 @@ class Sensitivity:
 
 
 def lookup_costs(rows: Tensor, gradient: Tensor, formats: Sequence[Format]) -> Costs:
-    """The KL of each format in an embedding, from the rows that a text looks up and their gradients, (tokens, hidden)."""
+    """The KL of each format in an embedding, from the rows looked up and their gradients, both (tokens, hidden)."""
     errors = {form: rows - round_to_nearest(rows, form).dequantize() for form in formats}
     return {form: (error * gradient).square().sum(1).mean().item() / 2 for form, error in errors.items()}
 
@@ -75,7 +75,7 @@ def layer_costs(
     Both are (windows, tokens, hidden).
     """
     linears = quantized_linears(layer)
-    found = {linear: Sensitivity(*linear.weight.shape, linear.weight.device) for linear in linears.values()}
+    found = {each: Sensitivity(each.out_features, each.in_features, each.weight.device) for each in linears.values()}
 
     def watch(linear: nn.Linear, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         x = arguments[0].detach().flatten(0, -2)

@@ -10,11 +10,9 @@ from quantize.groups import Fold
 from quantize.moments import Moments
 from quantize.scales import fold_scales, search_scales
 
-TIED_DAMPING = 0.03
-
 
 def calibrate_table(
-    sample: Tensor, moments: Moments, folds: Iterable[Fold], form: Format, tied: bool
+    sample: Tensor, moments: Moments, folds: Iterable[Fold], form: Format
 ) -> tuple[Tensor, ErrorFeedback]:
     """Finds AWQ's scales for an output table from some of its rows, and folds them.
 
@@ -23,7 +21,7 @@ def calibrate_table(
     scales = search_scales([(sample, form)], moments)
     fold_scales(folds, scales)
     moments.rescale(scales)
-    return scales, ErrorFeedback(moments, form, TIED_DAMPING if tied else None)
+    return scales, ErrorFeedback(moments, form)
 
 
 def search_grids(weight: Tensor, form: Format) -> QuantizedMatrix:

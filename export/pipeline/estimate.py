@@ -16,6 +16,7 @@ from export.pipeline.planner import SENSITIVITY_WINDOWS
 from export.pipeline.progress import duration, size
 from export.pipeline.settings import WINDOW, Settings
 from export.pipeline.workspace import Workspace
+from quantize.products import linear
 from runtime.errors import DeltaportError
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,8 @@ class Estimate:
         held = sum(file.stat().st_size for file in workspace.folder.rglob("*") if file.is_file())
         if self.disk > (free := shutil.disk_usage(workspace.folder).free + held):
             raise DeltaportError(
-                f"the build needs about {size(self.disk)} of disk in {workspace.output.parent}, which has {size(free)} free"
+                f"the build needs about {size(self.disk)} of disk in {workspace.output.parent}, "
+                f"which has {size(free)} free"
             )
 
 
@@ -100,6 +102,6 @@ def _operations_per_second(device: torch.device) -> float:
     matrix, fastest = torch.ones(side, side, device=device), math.inf
     for _ in range(3):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        linear(matrix, matrix)[0, 0].item()
         fastest = min(fastest, time.perf_counter() - start)
     return 2 * side**3 / fastest

@@ -13,16 +13,19 @@ from export.pipeline.progress import progress
 from export.pipeline.settings import WINDOW
 from export.step import Step
 from quantize.formats import Format, QuantizedMatrix
+from quantize.products import FastLinears, linear
 from runtime.bundle import Bundle
 
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
-    """Runs one sequence (tokens, hidden) on the layer's device. A long one goes in pieces, to bound attention's memory."""
+    """Runs one sequence (tokens, hidden) on the layer's device. A long one goes in pieces, to bound memory."""
     device = next(layer.parameters()).device
-    step, outputs = Step.start(min(len(x), WINDOW), device, context=len(x)), []
+    step = Step.start(min(len(x), WINDOW), device, context=len(x))
+    outputs: list[Tensor] = []
     for piece in x.to(device).split(WINDOW):
         step = step.then(len(piece)) if outputs else step
-        outputs.append(layer(piece, step))
+        with FastLinears():
+            outputs.append(layer(piece, step))
     return torch.cat(outputs)
 
 
@@ -61,7 +64,7 @@ class FloatModel:
         normed = self.load("head").norm(states.to(self.device))
         logits = normed.new_empty(len(states), self.definition.table_rows)
         for rows in slabs(self.definition):
-            logits[:, rows] = normed @ self.table(rows).T
+            logits[:, rows] = linear(normed, self.table(rows))
         return logits
 
 

@@ -68,7 +68,7 @@ def within(part: str, named: Mapping[str, T]) -> dict[str, T]:
     return {name.removeprefix(f"{part}."): value for name, value in named.items() if name.startswith(f"{part}.")}
 
 
-def slabs(definition: Definition, weights: int = SLAB_WEIGHTS) -> Iterator[slice]:
+def slabs(definition: Definition) -> Iterator[slice]:
     """The runs of rows that cover a table."""
-    step = max(1, weights // definition.hidden)
+    step = max(1, SLAB_WEIGHTS // definition.hidden)
     return (slice(start, start + step) for start in range(0, definition.table_rows, step))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from export.definition import Definition
+from export.layers import Head
 from export.pipeline.layerwise import run_layer
 from export.pipeline.layout import EMBEDDING, OUTPUT, Formats, slabs, within
 from export.pipeline.writer import WeightWriter
@@ -45,7 +46,7 @@ class PlainParts:
     def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterable[Result]:
         return round_layer(module, formats)
 
-    def write_tables(self, head: nn.Module) -> None:
+    def write_tables(self, head: Head) -> None:
         for name in [OUTPUT] if self.definition.tied else [OUTPUT, EMBEDDING]:
             self.write_table(name, partial(round_to_nearest, form=self.formats[name]) if self.formats else None)
 
@@ -99,12 +100,12 @@ class CalibratedParts(PlainParts):
             errors.append((x - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30))
         self.layer_errors[part] = torch.cat(errors).mean().item()
 
-    def write_tables(self, head: nn.Module) -> None:
+    def write_tables(self, head: Head) -> None:
         moments = Moments(self.definition.hidden, self.device)
         for x, reference in zip(*self.streams, strict=True):
             moments.add(head.norm(x.to(self.device)), head.norm(reference.to(self.device)))
         sample = self.read_table(OUTPUT, sample_rows(self.definition.table_rows, SAMPLE_ROWS))
-        scales, feedback = calibrate_table(sample, moments, head.folds(), self.formats[OUTPUT], self.definition.tied)
+        scales, feedback = calibrate_table(sample, moments, head.folds(), self.formats[OUTPUT])
         self.write_table(OUTPUT, feedback.quantize, scales, moments)
         if not self.definition.tied:
             self.write_table(EMBEDDING, partial(search_grids, form=self.formats[EMBEDDING]))

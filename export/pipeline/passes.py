@@ -57,12 +57,12 @@ class DeltaportAwq(Pass):
     ) -> DeltaportModel:
         checkpoint = model.model_attributes["checkpoint"] if isinstance(model, DeltaportModel) else model.model_path
         settings = Settings.parse(**{name: getattr(config, name) for name in Settings.model_fields})
-        source = Source.open(checkpoint)
+        source = Source.open(checkpoint, settings)
         with Workspace.claim(config.output) as workspace:
             write_weights(source, settings, workspace)
         folder = str(source.definition.checkpoint.folder)
         return DeltaportModel(
-            {"checkpoint": folder, "output": str(workspace.output), "settings": settings.model_dump()}
+            {"checkpoint": folder, "output": str(workspace.output), "settings": settings.model_dump(mode="json")}
         )
 
 
@@ -79,6 +79,7 @@ class DeltaportOnnx(Pass):
         if not isinstance(model, DeltaportModel) or "output" not in model.model_attributes:
             raise DeltaportError("DeltaportOnnx must follow DeltaportAwq")
         build = model.model_attributes
+        settings = Settings.parse(**build["settings"])
         with Workspace.claim(build["output"]) as workspace:
-            assemble(Source.open(build["checkpoint"]), Settings.parse(**build["settings"]), workspace)
+            assemble(Source.open(build["checkpoint"], settings), settings, workspace)
         return DeltaportModel(build)

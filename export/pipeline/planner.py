@@ -105,7 +105,7 @@ class Planner:
         return {name: dict.fromkeys(forms, 0.0) for name, forms in self.choices.items()} | costs
 
     def _head_costs(self, states: list[Tensor]) -> tuple[Tensor, Costs]:
-        """Draws each next token from the model. Returns the gradients of their losses at `states`, and the table's costs."""
+        """Draws each next token from the model. Returns their losses' gradients at `states`, and the table's costs."""
         model, definition = self.model, self.source.definition
         head, generator = model.load("head"), torch.Generator().manual_seed(0)
         table, gradients = Sensitivity(definition.table_rows, definition.hidden, model.device), []

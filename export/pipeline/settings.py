@@ -1,6 +1,7 @@
 """What a build is asked to do."""
 
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import Any, Final, Literal, Self
 
 import torch
 from pydantic import ByteSize, Field, ValidationError, model_validator
@@ -9,7 +10,8 @@ from quantize.formats import Format
 from runtime.bundle import Record
 from runtime.errors import DeltaportError, describe
 
-DEFAULT_BLOCK, DEFAULT_ZEROS = 32, True
+DEFAULT_BLOCK: Final = 32
+DEFAULT_ZEROS: Final = True
 WINDOW = 512
 """The length of a calibration or evaluation sequence, in tokens."""
 
@@ -18,7 +20,7 @@ class Settings(Record):
     quant: Literal["awq", "rtn", "none"] = Field(
         "awq", description="awq: calibrated, the most accurate. rtn: plain rounding, the fastest. none: float32"
     )
-    calibration: str | None = Field(
+    calibration: Path | None = Field(
         None, description="a text file, or JSON Lines of text or messages, in place of the built-in text"
     )
     calibration_tokens: int = Field(16384, ge=WINDOW, le=2**20, description="the most tokens to calibrate on")
@@ -27,6 +29,11 @@ class Settings(Record):
     )
     block: Literal[16, 32, 64, 128] = Field(DEFAULT_BLOCK, description="how many weights share a scale")
     zero_points: bool = Field(DEFAULT_ZEROS, description="store a zero point for each block")
+    draft: bool | None = Field(
+        None,
+        description="keep the checkpoint's draft layer, which speeds up replies "
+        "(default: yes, unless --max-size is given and the layer is over a twentieth of the model)",
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="where to calibrate. cuda also means ROCm")
     check: bool = Field(True, description="measure the finished bundle against the checkpoint")
 

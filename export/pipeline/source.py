@@ -1,5 +1,6 @@
 """The checkpoint that a command reads, with its tokenizer."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from torch import Tensor
 from export.checkpoint import Checkpoint
 from export.definition import Definition
 from export.families import define
+from export.pipeline.layout import Shapes, within
+from export.pipeline.settings import Settings
 from export.tokenizer import ChatFiles
 from quantize.corpus import Document, cut_windows, pieces, read_documents
 from quantize.errors import TextError
@@ -23,9 +26,13 @@ class Source:
     chat: ChatFiles
 
     @classmethod
-    def open(cls, model: str | Path) -> Self:
+    def open(cls, model: str | Path, settings: Settings | None = None) -> Self:
+        """With the `settings` of a build, the definition has only the parts that go into the bundle."""
         checkpoint = Checkpoint.open(model)
-        return cls(define(checkpoint), ChatFiles.read(checkpoint.folder, checkpoint.config))
+        definition = define(checkpoint)
+        if settings and "draft" in definition.parts and not _keeps_draft(definition, settings):
+            definition.parts.remove("draft")
+        return cls(definition, ChatFiles.read(checkpoint.folder, checkpoint.config))
 
     def windows(self, text: str | Path | list[Document], length: int, count: int, least: int | None = None) -> Tensor:
         """The first `count` windows of a file or of documents, as tokens (windows, length).
@@ -57,3 +64,11 @@ class Source:
         """The tokens that the tokenizer puts before any text. Models that are trained with them fail without."""
         framed = self.chat.tokenizer.text_prompt("a", context=64).tokens
         return framed[: framed.index(self.chat.tokenizer.encode("a")[0])]
+
+
+def _keeps_draft(definition: Definition, settings: Settings) -> bool:
+    """The draft layer adds speed but no accuracy, so within a fixed size it stays only where it costs little."""
+    if settings.draft is not None or settings.max_size is None:
+        return settings.draft is not False
+    weights = {name: math.prod(shape) for name, shape in Shapes.of(definition).matrices.items()}
+    return 20 * sum(within("draft", weights).values()) <= sum(weights.values())

@@ -106,7 +106,7 @@ def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[
         described["calibration"] = {
             "text": "custom" if settings.calibration else "built-in",
             "tokens": tokens.numel(),
-            "sha256": hashlib.sha256(tokens.numpy()).hexdigest(),
+            "sha256": hashlib.sha256(tokens.numpy().tobytes()).hexdigest(),
         }
     return described
 
@@ -117,7 +117,9 @@ def _key(source: Source, described: dict[str, JsonValue]) -> str:
     code = sorted(file for package in (export, quantize) for file in Path(package.__path__[0]).rglob("*.py"))
     with ThreadPoolExecutor(4) as pool:
         digests = list(pool.map(file_digest, [*checkpoint.files, *code]))
-    return hashlib.sha256(json.dumps([described, checkpoint.config, torch.__version__, digests]).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps([described, source.definition.parts, checkpoint.config, torch.__version__, digests]).encode()
+    ).hexdigest()
 
 
 def file_digest(path: Path) -> str:

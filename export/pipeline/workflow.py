@@ -26,7 +26,7 @@ def run_workflow(checkpoint: Path, output: Path, settings: Settings) -> None:
         config = {
             "input_model": {"type": DeltaportModel.model_type, "model_attributes": {"checkpoint": str(checkpoint)}},
             "passes": {
-                "awq": {"type": DeltaportAwq.__name__, "output": str(output), **settings.model_dump()},
+                "awq": {"type": DeltaportAwq.__name__, "output": str(output), **settings.model_dump(mode="json")},
                 "onnx": {"type": DeltaportOnnx.__name__},
             },
             "cache_dir": scratch,

@@ -12,7 +12,7 @@ from typing import BinaryIO, Self
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from pydantic import JsonValue, ValidationError
+from pydantic import Field, JsonValue, ValidationError
 from torch import Tensor
 
 from quantize.formats import Format
@@ -33,8 +33,8 @@ class Journal(Record):
     formats: dict[str, Format]
     done: tuple[str, ...] = ()
     finished: bool = False
-    matrix_errors: dict[str, float] = {}
-    layer_errors: dict[str, float] = {}
+    matrix_errors: dict[str, float] = Field(default_factory=dict)
+    layer_errors: dict[str, float] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)

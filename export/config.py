@@ -1,16 +1,20 @@
 """The parts of `config.json` that families share. A key that no field explains is refused."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from runtime.bundle import Record
 
 Size = Annotated[int, Field(gt=0, le=2**22)]
 Depth = Annotated[int, Field(gt=0, le=1024)]
+LayerTypes = tuple[Literal["linear_attention", "full_attention"], ...]
+Bound = Annotated[float, BeforeValidator(lambda value: value.get("__float__") if isinstance(value, dict) else value)]
+"""JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+Limits = tuple[Bound, Bound]
 
 
 class Config(Record):
@@ -22,6 +26,7 @@ class Config(Record):
             *("transformers_version", "transformers.js_config", "unsloth_fixed", "unsloth_version"),
             *("dtype", "torch_dtype", "use_cache", "attention_dropout", "initializer_range"),
             *("bos_token_id", "eos_token_id", "pad_token_id"),
+            *("num_logits_to_keep", "output_router_logits", "router_aux_loss_coef"),
         }
     )
     """Keys that have no bearing on the logits."""
@@ -36,6 +41,17 @@ class Config(Record):
     @classmethod
     def _drop_unused(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in fields.items() if key not in cls.unused}
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        fields = dict(self)
+        for name in ("layer_types", "mlp_layer_types"):
+            if fields.get(name) is not None and len(fields[name]) != self.num_hidden_layers:
+                raise ValueError(f"{name} must have num_hidden_layers entries")
+        for name in ("num_experts", "num_local_experts", "n_routed_experts"):
+            if name in fields and fields.get("num_experts_per_tok", 0) > fields[name]:
+                raise ValueError(f"num_experts_per_tok is more than {name}")
+        return self
 
 
 class Rope(Record):

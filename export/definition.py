@@ -15,6 +15,7 @@ from export.layers import Head, RMSNorm, linear
 from runtime.errors import DeltaportError, describe
 
 C = TypeVar("C", bound=Config)
+M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,32 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.checkpoint.entries
 
-    def __call__(self, name: str, *shape: int) -> Tensor:
-        """The tensor `name` in float32, which must have `shape`."""
+    def __call__(self, name: str, *shape: int, packed: bool = False) -> Tensor:
+        """The tensor `name` in float32, which must have `shape`. It is stored in floats, or if `packed` in bytes."""
+        name = self.require(name, *shape, packed=packed)
+        if self.device.type == "meta":
+            return torch.empty(shape, device="meta")
+        return self.checkpoint.rows(name).view(shape).to(self.device)
+
+    def require(self, name: str, *shape: int, packed: bool = False) -> str:
+        """Checks a tensor without reading it, and returns its name in the checkpoint."""
         name = self.prefix + name
         if (entry := self.checkpoint.entries.get(name)) is None:
             raise DeltaportError(f"the checkpoint lacks the tensor {name}")
         if entry.shape != shape:
             raise DeltaportError(f"tensor {name} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
-        if entry.dtype not in {"F64", "F32", "F16", "BF16"}:
+        if packed and entry.dtype != "U8":
+            raise DeltaportError(f"tensor {name} holds {entry.dtype}, but config.json implies packed bytes")
+        if not packed and entry.dtype not in {"F64", "F32", "F16", "BF16"}:
             raise DeltaportError(f"tensor {name} is already quantized ({entry.dtype}). Build from the float edition")
         self.used.add(name)
-        if self.device.type == "meta":
-            return torch.empty(shape, device="meta")
-        return self.checkpoint.rows(name).view(shape).to(self.device)
+        return name
+
+    def fill(self, module: M) -> M:
+        """Gives any PyTorch module the tensors that its `state_dict` names."""
+        tensors = {name: self(name, *tensor.shape) for name, tensor in module.state_dict().items()}
+        module.load_state_dict(tensors, assign=True)
+        return module if self.device.type == "meta" else module.to(self.device)
 
     def linear(self, name: str, rows: int, columns: int, bias: bool = False) -> nn.Linear:
         return linear(self(f"{name}.weight", rows, columns), self(f"{name}.bias", rows) if bias else None)

@@ -48,6 +48,10 @@ class Step:
         )
         return output
 
+    def route(self, experts: nn.Module, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """Sums the outputs of each token's `chosen` experts, times their `shares`. Both are (tokens, active)."""
+        return experts(x, chosen, shares)
+
     def _recall(self, owner: nn.Module, name: str, shape: tuple[int, ...]) -> Tensor:
         known = self.memory.get((owner, name))
         return torch.zeros(shape, device=self.slots.device) if known is None else known

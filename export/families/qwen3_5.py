@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 from pydantic import PositiveInt, model_validator
 from torch import nn
 
-from export.config import AttentionConfig, Size
+from export.config import AttentionConfig, LayerTypes, Size
 from export.definition import Definition, Weights
-from export.families.llama import swiglu
-from export.layers import Attention, Block, Draft, GatedDeltaNet, Head, Residual, RMSNorm, ShortConv, linear
+from export.families.shared import Projections, mlp
+from export.layers import Attention, Block, Branch, Draft, GatedDeltaNet, Head, Residual, RMSNorm, ShortConv, linear
 
 
 class Qwen35Config(AttentionConfig):
@@ -24,7 +24,7 @@ class Qwen35Config(AttentionConfig):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
-    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
+    layer_types: LayerTypes | None = None
     full_attention_interval: Size = 4
     attention_bias: Literal[False] = False
     attn_output_gate: Literal[True] = True
@@ -40,12 +40,6 @@ class Qwen35Config(AttentionConfig):
         if not isinstance(text := fields.get("text_config"), dict):
             return fields
         return text | {key: fields[key] for key in ["tie_word_embeddings"] if key in fields}
-
-    @model_validator(mode="after")
-    def _check_layer_types(self) -> "Qwen35Config":
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have num_hidden_layers entries")
-        return self
 
     def attends(self, index: int) -> bool:
         if self.layer_types:
@@ -85,11 +79,13 @@ class Qwen35(Definition[Qwen35Config]):
 
     def block(self, w: Weights, attends: bool) -> Block:
         mixer = self.attention(w.at("self_attn")) if attends else self.deltanet(w.at("linear_attn"))
-        mlp = swiglu(w.at("mlp"), self.hidden, self.config.intermediate_size)
         return Block(
             mixer=Residual(self.norm(w, "input_layernorm"), mixer),
-            mlp=Residual(self.norm(w, "post_attention_layernorm"), mlp),
+            mlp=Residual(self.norm(w, "post_attention_layernorm"), self.feed_forward(w.at("mlp"))),
         )
+
+    def feed_forward(self, w: Weights) -> Branch:
+        return mlp(w, self.hidden, self.config.intermediate_size)
 
     def attention(self, w: Weights) -> Attention:
         c = self.config
@@ -112,10 +108,7 @@ class Qwen35(Definition[Qwen35Config]):
         heads, values = c.linear_num_value_heads, c.linear_num_value_heads * c.linear_value_head_dim
         channels = 2 * c.linear_num_key_heads * c.linear_key_head_dim + values
         return GatedDeltaNet(
-            w.linear("in_proj_qkv", channels, self.hidden),
-            w.linear("in_proj_z", values, self.hidden),
-            w.linear("in_proj_a", heads, self.hidden),
-            w.linear("in_proj_b", heads, self.hidden),
+            *self.deltanet_inputs(w, channels, values, heads),
             w.linear("out_proj", self.hidden, values),
             conv=ShortConv(w("conv1d.weight", channels, 1, c.linear_conv_kernel_dim)),
             a_log=w("A_log", heads),
@@ -123,3 +116,8 @@ class Qwen35(Definition[Qwen35Config]):
             norm=w.norm("norm", c.linear_value_head_dim, c.rms_norm_eps),  # the one norm without the offset
             key_heads=c.linear_num_key_heads,
         )
+
+    def deltanet_inputs(self, w: Weights, channels: int, values: int, heads: int) -> Projections:
+        rows = {"qkv": channels, "z": values, "a": heads, "b": heads}
+        qkv, z, a, b = (w.linear(f"in_proj_{name}", count, self.hidden) for name, count in rows.items())
+        return qkv, z, a, b

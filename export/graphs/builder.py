@@ -40,6 +40,19 @@ class Node:
                 yield from (
                     name for node in _needed(branch.nodes, branch.outputs) for name in node.reads if name not in local
                 )
+            elif isinstance(branch, Subgraph):
+                yield from branch.reads
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subgraph:
+    """A finished graph as a node's attribute, and the values that it reads from outside."""
+
+    graph: onnx.GraphProto
+    reads: Sequence[str]
+
+    def __repr__(self) -> str:
+        return f"Subgraph({self.reads})"
 
 
 @dataclass(frozen=True)
@@ -135,6 +148,7 @@ class Builder:
     def _node(self, node: Node, names: Mapping[str, str]) -> onnx.NodeProto:
         domain, _, op = node.op.rpartition("::")
         attributes = {k: self._subgraph(v, names) if isinstance(v, Branch) else v for k, v in node.attributes.items()}
+        attributes |= {k: v.graph for k, v in node.attributes.items() if isinstance(v, Subgraph)}
         inputs, outputs = ([names.get(name, name) for name in side] for side in (node.inputs, node.outputs))
         return helper.make_node(op, inputs, outputs, domain=domain or None, **attributes)
 

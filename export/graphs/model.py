@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from export import ops
 from export.definition import Definition
 from export.graphs.builder import OPSET
+from export.graphs.experts import route
 from export.graphs.kernels import first_rows
 from export.graphs.targets import Target
 from export.graphs.tracer import CONTEXT, TOKENS, Tracer
@@ -62,6 +63,9 @@ class TracedStep(Step):
             q, k, v, keys, values, self.positions, self.slots
         )
         return output
+
+    def route(self, experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return route(self.tracer, experts, x, chosen, shares)
 
     def last_row(self, x: Tensor) -> Tensor:
         """The row of the last real token, (1, hidden)."""

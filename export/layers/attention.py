@@ -4,13 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from export import ops
-from export.layers.basic import Branch, RMSNorm, linear, merge, row_folds
+from export.layers.basic import Branch, RMSNorm, merge, row_folds, scaled
 from export.step import Step
 from quantize.groups import ScaleGroup
 
 
 class Attention(Branch):
-    """Causal attention, with optional rotary `frequencies`, norms on each query and key head, and a sigmoid gate."""
+    """Causal attention, with optional rotary `frequencies`, `norms` on each query and key head, and a sigmoid `gate`.
+
+    `out_norm` spans the outputs of all heads.
+    """
 
     def __init__(
         self,
@@ -23,6 +26,7 @@ class Attention(Branch):
         frequencies: Tensor | None,
         norms: tuple[RMSNorm, RMSNorm] | None = None,
         gate: nn.Linear | None = None,
+        out_norm: RMSNorm | None = None,
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads = q.out_features // head_size, k.out_features // head_size
@@ -33,8 +37,8 @@ class Attention(Branch):
             weights = (norms[0].weight * scale).expand(self.heads, -1), norms[1].weight.expand(self.kv_heads, -1)
             self.norm = RMSNorm(torch.cat(weights), norms[0].eps)
         else:
-            q = linear(q.weight * scale, None if q.bias is None else q.bias * scale, getattr(q, "storage", "blocks"))
-        self.project, self.out = merge(q, k, v, *([gate] if gate else [])), out
+            q = scaled(q, scale)
+        self.project, self.out_norm, self.out = merge(q, k, v, *([gate] if gate else [])), out_norm, out
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         projected = self.project(x).unflatten(1, (-1, self.head_size))
@@ -45,12 +49,15 @@ class Attention(Branch):
             qk = ops.rotate(qk.float(), *ops.rotation(step.positions, self.frequencies))
         q, k = qk.to(v.dtype).split([self.heads, self.kv_heads], 1)
         output = step.attend(self, q, k, v)
-        return self.out((output * gate[0].sigmoid() if gate else output).flatten(1))
+        output = (output * gate[0].sigmoid() if gate else output).flatten(1)
+        return self.out(output if self.out_norm is None else self.out_norm(output))
 
     def readers(self) -> tuple[nn.Linear, ...]:
         return (self.project,)
 
     def scale_groups(self) -> list[ScaleGroup]:
+        if self.out_norm is not None:
+            return [ScaleGroup((self.out,), self.out_norm.folds())]
         width = self.kv_heads * self.head_size
         start = self.out.in_features + width
         channels = torch.arange(width, device=self.out.weight.device).view(self.kv_heads, -1)

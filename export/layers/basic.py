@@ -1,16 +1,16 @@
-"""Linear layers, norms, the MLP, and the residual structure around them."""
+"""Linear layers, norms, and the residual structure around a branch."""
 
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from export import ops
 from export.step import Step
 from quantize.groups import Fold, ScaleGroup
 
-Storage = Literal["blocks", "float", "ternary"]
+Storage = Literal["blocks", "float", "ternary", "stacked"]
+"""Quantized; left in float32; already -1, 0 or 1 times a scale for each row; or quantized one expert at a time."""
 
 
 def parameter(tensor: Tensor) -> nn.Parameter:
@@ -38,6 +38,12 @@ def merge(*layers: nn.Linear) -> nn.Linear:
     return linear(torch.cat([each.weight for each in layers]), bias, getattr(layers[0], "storage", "blocks"))
 
 
+def scaled(layer: nn.Linear, outputs: float | Tensor = 1.0, inputs: float = 1.0) -> nn.Linear:
+    """The layer that computes `layer(x * inputs) * outputs`, where `outputs` is a number or one for each row."""
+    weight = layer.weight * (outputs[:, None] if isinstance(outputs, Tensor) else outputs) * inputs
+    return linear(weight, None if layer.bias is None else layer.bias * outputs, getattr(layer, "storage", "blocks"))
+
+
 def row_folds(layer: nn.Linear, rows: slice, power: float = 1.0) -> tuple[Fold, ...]:
     """The folds that rescale some of a layer's outputs."""
     return tuple(Fold(tensor[rows], power) for tensor in (layer.weight, layer.bias) if tensor is not None)
@@ -61,26 +67,32 @@ class Branch(nn.Module):
     """What a residual connection adds to the stream: `forward(x, step)`."""
 
     def readers(self) -> tuple[nn.Linear, ...]:
-        """Every linear layer that reads x. Nothing else may read it, so that AWQ can rescale it."""
-        raise NotImplementedError
+        """Every linear layer that reads x. A branch that names none is left out of AWQ's scaling."""
+        return ()
+
+    def input_folds(self) -> tuple[Fold, ...]:
+        """What makes up for AWQ's scale on x wherever something other than `readers` reads it."""
+        return ()
 
 
-class MLP(Branch):
-    """down(silu(gate) * up), where `up` holds the gate's rows and then its own."""
+class Parallel(Branch):
+    """The sum of named branches that read the same input."""
 
-    def __init__(self, up: nn.Linear, down: nn.Linear) -> None:
+    def __init__(self, **branches: Branch) -> None:
         super().__init__()
-        self.up, self.down = up, down
+        self.branches = tuple(branches.values())
+        for name, branch in branches.items():
+            self.add_module(name, branch)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        gate, up = self.up(x).chunk(2, -1)
-        return self.down(F.silu(gate) * up)
+        first, *others = (branch(x, step) for branch in self.branches)
+        return sum(others, first)
 
     def readers(self) -> tuple[nn.Linear, ...]:
-        return (self.up,)
+        return tuple(reader for branch in self.branches for reader in branch.readers())
 
-    def scale_groups(self) -> list[ScaleGroup]:
-        return [ScaleGroup((self.down,), row_folds(self.up, slice(self.down.in_features, None)))]
+    def input_folds(self) -> tuple[Fold, ...]:
+        return tuple(fold for branch in self.branches for fold in branch.input_folds())
 
 
 class Residual(nn.Module):
@@ -94,7 +106,25 @@ class Residual(nn.Module):
         return x + self.branch(self.norm(x), step)
 
     def scale_groups(self) -> list[ScaleGroup]:
-        return [ScaleGroup(self.branch.readers(), self.norm.folds())]
+        return [ScaleGroup(self.branch.readers(), self.folds())]
+
+    def folds(self) -> tuple[Fold, ...]:
+        return self.norm.folds() + self.branch.input_folds()
+
+
+class NormedResidual(Residual):
+    """kept * norm(x) + branch(norm(x))."""
+
+    def __init__(self, norm: RMSNorm, branch: Branch, kept: float) -> None:
+        super().__init__(norm, branch)
+        self.kept = parameter(torch.full_like(norm.weight, kept))
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        x = self.norm(x)
+        return x * self.kept + self.branch(x, step)
+
+    def folds(self) -> tuple[Fold, ...]:
+        return (*super().folds(), Fold(self.kept, -1))
 
 
 class Block(nn.Module):

@@ -1,4 +1,4 @@
-"""The Gated DeltaNet mixer."""
+"""The mixers of the delta rule, and the short convolution before them."""
 
 from functools import partial
 
@@ -52,16 +52,13 @@ class GatedDeltaNet(Branch):
         self.project, self.conv = merge(qkv, z), conv
         # An error in the decay compounds along the sequence, and these rows are few: they stay in float.
         self.gates, self.rate = merge(linear(a.weight, dt_bias, "float"), b), parameter(-a_log.exp()[:, None])
-        # A weight for each head gives AWQ a place for the scale of `out`. The norm also undoes the queries'
-        # factor of dk^-0.5, so that factor moves into its epsilon.
-        self.norm, self.out = RMSNorm(norm.weight.repeat(self.heads, 1), norm.eps * self.dk), out
+        self.norm, self.out = _output_norm(norm, self.heads, self.dk), out
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         keys, values = self.key_heads * self.dk, self.heads * self.dv
         qkv, z = self.project(x).split([2 * keys + values, values], 1)
         qk, v = self.conv(qkv, step, [2 * keys, values])
-        unit = torch.full((self.dk,), self.dk**-0.5, device=x.device)  # turns an RMS norm into an L2 norm
-        q, k = ops.rms_norm(qk.unflatten(1, (-1, self.dk)), unit, 1e-6 / self.dk).chunk(2, 1)
+        q, k = _unit_heads(qk, self.dk).chunk(2, 1)
         a, b = self.gates(x)[..., None].chunk(2, 1)
         rows = q, k, v.unflatten(1, (-1, self.dv)), F.softplus(a) * self.rate, b.sigmoid()
         output = step.recur(self, "state", (self.heads, self.dk, self.dv), partial(ops.scan, delta=True), *rows)
@@ -72,3 +69,57 @@ class GatedDeltaNet(Branch):
 
     def scale_groups(self) -> list[ScaleGroup]:
         return [ScaleGroup((self.out,), self.norm.folds())]
+
+
+class KimiDelta(Branch):
+    """The delta rule with a decay for each key channel. `forget` and `gate` each pass through a bottleneck."""
+
+    def __init__(
+        self,
+        qkv: nn.Linear,
+        b: nn.Linear,
+        out: nn.Linear,
+        *,
+        forget: tuple[nn.Linear, nn.Linear],
+        gate: tuple[nn.Linear, nn.Linear],
+        conv: ShortConv,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        norm: RMSNorm,
+    ) -> None:
+        super().__init__()
+        self.heads, self.size = len(a_log), len(norm.weight)
+        self.project, self.conv, self.gate = merge(qkv, gate[0]), conv, gate[1]
+        self.gates = merge(linear(forget[0].weight, storage="float"), b)
+        self.forget, self.rate = linear(forget[1].weight, dt_bias, "float"), parameter(-a_log.exp()[:, None])
+        self.norm, self.out = _output_norm(norm, self.heads, self.size), out
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        inner, by_head = self.heads * self.size, (self.heads, self.size)
+        qkv, gate = self.project(x).split([3 * inner, self.gate.in_features], 1)
+        qk, v = self.conv(qkv, step, [2 * inner, inner])
+        forget, b = self.gates(x).split([self.forget.in_features, self.heads], 1)
+        g = F.softplus(self.forget(forget)).unflatten(1, by_head) * self.rate
+        rows = *_unit_heads(qk, self.size).chunk(2, 1), v.unflatten(1, by_head), g, b.sigmoid()[..., None]
+        output = step.recur(self, "state", (*by_head, self.size), partial(ops.scan, delta=True), *rows)
+        return self.out(self.norm(output).flatten(1) * self.gate(gate).sigmoid())
+
+    def readers(self) -> tuple[nn.Linear, ...]:
+        return self.project, self.gates
+
+    def scale_groups(self) -> list[ScaleGroup]:
+        return [ScaleGroup((self.out,), self.norm.folds())]
+
+
+def _unit_heads(x: Tensor, size: int) -> Tensor:
+    """(tokens, heads * size) to (tokens, heads, size), with each head of length 1."""
+    unit = torch.full((size,), size**-0.5, device=x.device)  # turns an RMS norm into an L2 norm
+    return ops.rms_norm(x.unflatten(1, (-1, size)), unit, 1e-6 / size)
+
+
+def _output_norm(norm: RMSNorm, heads: int, dk: int) -> RMSNorm:
+    """A weight for each head gives AWQ a place for the scale of the output matrix.
+
+    The norm also undoes the queries' factor of dk^-0.5, so that factor moves into its epsilon.
+    """
+    return RMSNorm(norm.weight.repeat(heads, 1), norm.eps * dk)

@@ -12,6 +12,12 @@ def last_rows(joined: Tensor, size: int, count: Tensor | None) -> Tensor:
     return joined.index_select(0, count + torch.arange(size, dtype=torch.int32, device=joined.device))
 
 
+def delay(x: Tensor, window: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Gives each token the row of the token `len(window)` places before it."""
+    joined = torch.cat([window, x])
+    return joined[: -len(window)], last_rows(joined, len(window), count)
+
+
 def short_conv(
     x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:

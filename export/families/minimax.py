@@ -1,0 +1,92 @@
+"""MiniMax-Text-01 and M1: lightning attention and experts, with each residual taken after its norm."""
+
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import nn
+
+from export.config import AttentionConfig, LayerTypes, Size
+from export.definition import Definition, Weights
+from export.families.shared import MIXTRAL_PROJECTIONS, experts, qkvo
+from export.layers import (
+    Attention,
+    Block,
+    Branch,
+    Head,
+    LightningAttention,
+    Mixture,
+    NormedResidual,
+    Router,
+    linear,
+    scaled,
+)
+
+
+class MiniMaxConfig(AttentionConfig):
+    unused = AttentionConfig.unused | {"block_size", "router_jitter_noise"}
+    rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 1e6, "partial_rotary_factor": 1.0}
+
+    layer_types: LayerTypes
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: PositiveInt = 131072
+    rms_norm_eps: PositiveFloat = 1e-5
+    attention_bias: Literal[False] = False
+    sliding_window: None = None
+    hidden_act: Literal["silu"] = "silu"
+    intermediate_size: Size
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+    full_attn_alpha_factor: float = 1.0
+    full_attn_beta_factor: float = 1.0
+    linear_attn_alpha_factor: float = 1.0
+    linear_attn_beta_factor: float = 1.0
+    mlp_alpha_factor: float = 1.0
+    mlp_beta_factor: float = 1.0
+
+
+class MiniMax(Definition[MiniMaxConfig]):
+    config_type = MiniMaxConfig
+    ignored = (*Definition.ignored, ".slope_rate", ".query_decay", ".key_decay", ".diagonal_decay")  # from the config
+
+    def layer(self, index: int, weights: Weights) -> nn.Module:
+        c, w = self.config, weights.at(f"model.layers.{index}")
+        mixer: Branch
+        if c.layer_types[index] == "full_attention":
+            mixer, kept = self.attention(w.at("self_attn")), c.full_attn_alpha_factor
+        else:
+            mixer, kept = self.lightning(w.at("self_attn"), index), c.linear_attn_alpha_factor
+        norms = [w.norm(name, self.hidden, c.rms_norm_eps) for name in ("input_layernorm", "post_attention_layernorm")]
+        return Block(
+            mixer=NormedResidual(norms[0], mixer, kept),
+            mlp=NormedResidual(norms[1], self.mixture(w.at("block_sparse_moe")), c.mlp_alpha_factor),
+        )
+
+    def head(self, weights: Weights) -> Head:
+        return Head(weights.norm("model.norm", self.hidden, self.config.rms_norm_eps))
+
+    def attention(self, w: Weights) -> Attention:
+        c = self.config
+        q, k, v, out = qkvo(w, c)
+        out = scaled(out, c.full_attn_beta_factor)
+        return Attention(q, k, v, out, head_size=c.head_size, frequencies=c.frequencies)
+
+    def lightning(self, w: Weights, index: int) -> LightningAttention:
+        c, heads = self.config, self.config.num_attention_heads
+        inner = heads * c.head_size
+        by_head = w("qkv_proj.weight", 3 * inner, self.hidden).unflatten(0, (heads, 3, -1))
+        slowing = 1 - index / (self.depth - 1 + 1e-5) + 1e-5  # later layers remember for longer
+        return LightningAttention(
+            linear(by_head.transpose(0, 1).flatten(0, 2)),
+            w.linear("output_gate", inner, self.hidden),
+            scaled(w.linear("out_proj", self.hidden, inner), c.linear_attn_beta_factor),
+            rates=(2 ** (-8 / heads * torch.arange(1, heads + 1)) * slowing).to(w.device),
+            norm=w.norm("norm", inner, eps=1e-6),
+        )
+
+    def mixture(self, w: Weights) -> Mixture:
+        c = self.config
+        return Mixture(
+            Router(w("gate.weight", c.num_local_experts, self.hidden), c.num_experts_per_tok, c.mlp_beta_factor),
+            experts(w.at("experts"), c.num_local_experts, self.hidden, c.intermediate_size, MIXTRAL_PROJECTIONS),
+        )

@@ -1,0 +1,118 @@
+"""Nemotron-H and Nemotron Nano: each layer is one of Mamba-2, attention without positions, an MLP, or experts."""
+
+import math
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from torch import nn
+
+from export.config import Config, Limits, Size
+from export.definition import Definition, Weights
+from export.families.shared import experts, mamba, mlp, qkvo
+from export.layers import SQUARED_RELU, Attention, Branch, Head, Mamba2, Mixture, Residual, Router
+
+LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
+
+
+class NemotronHConfig(Config):
+    unused = Config.unused | {
+        *("chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "residual_in_fp32", "moe_shared_expert_overlap"),
+        *("time_step_min", "time_step_max", "time_step_floor", "time_step_rank", "rescale_prenorm_residual"),
+        # The reference has no use for these either.
+        *("expand", "rms_norm_eps", "norm_eps", "rope_theta", "partial_rotary_factor", "mamba_proj_bias"),
+        *("hidden_dropout", "n_shared_experts", "mtp_layers_block_type"),
+    }
+
+    hybrid_override_pattern: str = Field(pattern=r"^[M*E-]+$")
+    max_position_embeddings: PositiveInt = 4096
+    layer_norm_epsilon: PositiveFloat = 1e-5
+    num_attention_heads: Size = 32
+    kv_heads: Size = Field(8, alias="num_key_value_heads")
+    head_size: Size = Field(128, validation_alias=AliasChoices("head_dim", "attention_head_dim"))
+    attention_bias: Literal[False] = False
+    sliding_window: None = None
+    intermediate_size: Size
+    mlp_hidden_act: Literal["relu2"] = "relu2"
+    mlp_bias: bool = False
+    mamba_num_heads: Size = 128
+    mamba_head_dim: Size = 64
+    mamba_hidden_act: Literal["silu"] = "silu"
+    n_groups: Size = 8
+    ssm_state_size: Size = 128
+    conv_kernel: Size = 4
+    use_conv_bias: bool = True
+    use_bias: bool = False
+    time_step_limit: Limits = (0.0, math.inf)
+    n_routed_experts: Size = 8
+    num_experts_per_tok: Size = 2
+    moe_intermediate_size: Size = 7688
+    moe_shared_expert_intermediate_size: Size = 7688
+    routed_scaling_factor: PositiveFloat = 1.0
+    norm_topk_prob: Literal[True] = True
+    n_group: Literal[1] = 1
+    topk_group: Literal[1] = 1
+    moe_latent_size: None = None
+    num_nextn_predict_layers: Literal[0] = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_pattern(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Newer configs list the layers by name. Either way, the layers themselves give the depth."""
+        fields = dict(fields)
+        if isinstance(kinds := fields.pop("layers_block_type", None), list):
+            fields["hybrid_override_pattern"] = "".join(LETTERS.get(str(kind), "?") for kind in kinds)
+        return fields | {"num_hidden_layers": len(str(fields.get("hybrid_override_pattern")))}
+
+
+class NemotronH(Definition[NemotronHConfig]):
+    config_type = NemotronHConfig
+
+    @cached_property
+    def root(self) -> str:
+        return "model" if "model.norm_f.weight" in self.checkpoint.entries else "backbone"
+
+    @property
+    def embedding_name(self) -> str:
+        return f"{self.root}.embeddings.weight"
+
+    def layer(self, index: int, weights: Weights) -> nn.Module:
+        c, w = self.config, weights.at(f"{self.root}.layers.{index}")
+        mixer = self.mixer(c.hybrid_override_pattern[index], w.at("mixer"))
+        return Residual(w.norm("norm", self.hidden, c.layer_norm_epsilon), mixer)
+
+    def head(self, weights: Weights) -> Head:
+        return Head(weights.norm(f"{self.root}.norm_f", self.hidden, self.config.layer_norm_epsilon))
+
+    def mixer(self, letter: str, w: Weights) -> Branch:
+        c = self.config
+        if letter == "*":
+            return Attention(*qkvo(w, c), head_size=c.head_size, frequencies=None)
+        if letter == "-":
+            return mlp(w, self.hidden, c.intermediate_size, c.mlp_bias, SQUARED_RELU)
+        return self.mamba(w) if letter == "M" else self.mixture(w)
+
+    def mamba(self, w: Weights) -> Mamba2:
+        c = self.config
+        inner = c.mamba_num_heads * c.mamba_head_dim
+        rows = 2 * inner + 2 * c.n_groups * c.ssm_state_size + c.mamba_num_heads
+        return mamba(
+            w,
+            w.linear("in_proj", rows, self.hidden, c.use_bias),
+            w.linear("out_proj", self.hidden, inner, c.use_bias),
+            heads=c.mamba_num_heads,
+            taps=c.conv_kernel,
+            conv_bias=c.use_conv_bias,
+            groups=c.n_groups,
+            dt_limits=c.time_step_limit,
+            norm=w.norm("norm", inner, c.layer_norm_epsilon),
+        )
+
+    def mixture(self, w: Weights) -> Mixture:
+        c, count = self.config, self.config.n_routed_experts
+        bias = w("gate.e_score_correction_bias", count)
+        return Mixture(
+            Router(w("gate.weight", count, self.hidden), c.num_experts_per_tok, c.routed_scaling_factor, bias),
+            experts(w.at("experts"), count, self.hidden, c.moe_intermediate_size, activation=SQUARED_RELU),
+            mlp(w.at("shared_experts"), self.hidden, c.moe_shared_expert_intermediate_size, c.mlp_bias, SQUARED_RELU),
+        )

@@ -54,7 +54,7 @@ def summary(bundle: Bundle) -> str:
             f"{check.scores.top1:.0%} of {check.scores.tokens} held-out tokens"
         )
         if check.reply is None:
-            lines.append("That was measured on the weights alone: the bundle is too large for the build to load here")
+            lines.append("That was measured layer by layer, without a sample reply: the bundle is too large for a build to load")
         else:
             lines += [f"> {check.prompt}", check.reply]
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m export.build", description="Builds a bundle from a checkpoint.")
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its name on the Hugging Face hub")
     parser.add_argument("-o", "--output", metavar="DIR", help="the bundle's folder (default: NAME-QUANT)")
-    placeholders = {"calibration": "FILE", "calibration_tokens": "N", "max_size": "SIZE"}
+    placeholders = {"definition": "FILE", "calibration": "FILE", "calibration_tokens": "N", "max_size": "SIZE"}
     for name, field in Settings.model_fields.items():
         flag = "--" + name.replace("_", "-")
         text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")

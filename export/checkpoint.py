@@ -31,8 +31,11 @@ class Checkpoint:
     entries: dict[str, Entry]
 
     @classmethod
-    def open(cls, model: str | Path) -> Self:
-        """Opens a folder, the `config.json` in one, or a name on the Hugging Face hub."""
+    def open(cls, model: str | Path, definition: Path | None = None) -> Self:
+        """Opens a folder, the `config.json` in one, or a name on the Hugging Face hub.
+
+        `definition` is the user's own, if there is one. It judges the config before a download.
+        """
         path = Path(model).expanduser()
         if path.exists():
             # Not `resolve` on a file: in the hub's cache it is a link to a blob in another folder.
@@ -42,7 +45,7 @@ class Checkpoint:
             cached = folder.parent.name == "snapshots"
             name = folder.parents[1].name.rpartition("--")[2] if cached else folder.name
         elif isinstance(model, str) and HUB_NAME.fullmatch(model):
-            folder, name = _download(model), path.name
+            folder, name = _download(model, definition), path.name
         else:
             raise DeltaportError(f"{model} is neither a folder nor a hub name such as Qwen/Qwen3.5-0.8B")
         entries = {name: entry for file in _weight_files(folder) for name, entry in _entries(file).items()}
@@ -74,7 +77,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
-def _download(name: str) -> Path:
+def _download(name: str, definition: Path | None) -> Path:
     """Fetches the config first, so that a model which cannot be built costs no long download."""
     from huggingface_hub import errors, snapshot_download
 
@@ -83,7 +86,7 @@ def _download(name: str) -> Path:
     try:
         folder = Path(snapshot_download(name, allow_patterns=["config.json"]))
         config = read_json(folder / "config.json")
-        family_of(config).parse(config)
+        family_of(config, definition).parse(config)
         wanted = ["*.json", "*.jinja", "*.safetensors"]
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]))
     except errors.GatedRepoError:

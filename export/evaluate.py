@@ -10,7 +10,7 @@ from export.build import model_bytes
 from export.pipeline.layerwise import FloatModel
 from export.pipeline.progress import progress, show_progress, size
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
-from export.pipeline.settings import WINDOW, pick_device
+from export.pipeline.settings import WINDOW, Settings, pick_device
 from export.pipeline.source import Source
 from quantize.corpus import Document, built_in_held_out
 from runtime import Model
@@ -40,13 +40,14 @@ def evaluate(
     windows: int = WINDOWS,
     long: int = LONG,
     provider: str = "cpu",
+    definition: str | Path | None = None,
 ) -> Evaluation:
     """Runs the checkpoint a layer at a time, keeping only its last states, and then the bundle in the runtime."""
     if not 1 <= windows <= MOST_WINDOWS:
         raise DeltaportError(f"--windows must be from 1 to {MOST_WINDOWS:,}, not {windows}")
     if long and not SHORTEST <= long <= LONGEST:
         raise DeltaportError(f"--long must be 0, or from {SHORTEST} to {LONGEST:,}, not {long}")
-    bundle, source = Bundle.open(folder), Source.open(reference)
+    bundle, source = Bundle.open(folder), Source.open(reference, Settings.parse(definition=definition))
     _require_same_model(bundle, source)
     documents: str | Path | list[Document] = text or built_in_held_out()
     short = list(source.windows(documents, WINDOW, windows, least=SHORTEST))
@@ -101,6 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m export.evaluate", description="Measures a bundle's accuracy.")
     parser.add_argument("folder", metavar="DIR", help="the bundle")
     parser.add_argument("--reference", metavar="MODEL", required=True, help="the checkpoint: a folder or a hub name")
+    parser.add_argument("--definition", metavar="FILE", help="the Python file that defines a model of your own")
     parser.add_argument("--text", metavar="FILE", help="text or JSON Lines (default: a short built-in text)")
     parser.add_argument(
         "--windows", metavar="N", type=int, default=WINDOWS, help=f"the most windows (default: {WINDOWS})"

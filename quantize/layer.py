@@ -23,6 +23,8 @@ class Result:
     matrix: QuantizedMatrix
     error: float
     """The root mean square error over that of the signal: of the outputs with calibration, else of the weights."""
+    first_row: int = 0
+    """Where the matrix starts, if it is one of a stack."""
 
 
 def quantized_linears(layer: nn.Module) -> dict[str, nn.Linear]:

@@ -33,3 +33,9 @@ def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
     """One byte for each code along the last axis, low bits first."""
     fields = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
     return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)
+
+
+WIDE = "wide"
+"""A graph input named `CODES@wide` takes 2-bit codes as 4-bit ones."""
+WIDENED = (unpack(np.arange(256, dtype=np.uint8)[:, None], 2) + 6).reshape(256, 2, 2) @ np.array([1, 16], np.uint8)
+"""For each byte of 2-bit codes around a zero of 2, the two bytes of 4-bit codes around a zero of 8."""

@@ -10,7 +10,7 @@ from onnxruntime import OrtValue
 
 from runtime.bundle import POSITION_BASE, VERIFY_WIDTH, Program
 from runtime.devices import NUMPY_TYPES, Device
-from runtime.embedding import Embedding
+from runtime.embedding import WIDE, WIDENED, Embedding
 from runtime.sampling import Scores
 
 FIRST_CAPACITY = 2048
@@ -204,7 +204,9 @@ class Engine:
         if name not in owner:
             rows = min(width, VERIFY_WIDTH) if name.startswith("tape") else width
             shape = [size if isinstance(size, int) else rows for size in port.shape]
-            if weight:
+            if first_row == WIDE:
+                owner[name] = self.device.allocate(WIDENED.take(self.device.bundle.tensor(stored), 0).reshape(shape))
+            elif weight:
                 owner[name] = self.device.allocate(self.device.bundle.tensor(stored)[int(first_row or 0) :][: shape[0]])
             else:
                 owner[name] = self.device.allocate(np.zeros(shape, NUMPY_TYPES[port.type]))

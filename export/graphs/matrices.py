@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.graphs.tracer import Packed, Spec, Tracer, lowers
+from runtime.embedding import WIDE, WIDENED
 
 _FEW_ROWS = 128
 
@@ -25,6 +26,8 @@ def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 def packed_product(t: Tracer, x: Tensor, matrix: Packed) -> Tensor:
     """x (tokens, columns) times the transpose of a quantized (rows, columns) matrix."""
+    if matrix.layout.bits == 2 and not t.target.two_bits:
+        matrix = _widened(t, matrix)
     (rows, blocks), layout, dtype = matrix.scales.shape, matrix.layout, t.target.products
     columns = blocks * layout.block
     x = F.pad(x.to(dtype), (0, columns - x.shape[1]))
@@ -33,3 +36,13 @@ def packed_product(t: Tracer, x: Tensor, matrix: Packed) -> Tensor:
         options["accuracy_level"] = 4
     inputs = [x, matrix.codes, matrix.scales.to(dtype), *([] if matrix.zeros is None else [matrix.zeros])]
     return t.emit("com.microsoft::MatMulNBits", *inputs, like=Spec((len(x), rows), dtype), N=rows, **options)
+
+
+def _widened(t: Tracer, matrix: Packed) -> Packed:
+    """The same values in 4 bits. The runtime widens what it uploads to a GPU, and the CPU folds a lookup at load."""
+    rows, blocks, size = matrix.codes.shape
+    if t.target.static:
+        codes = t.input(f"{t.name(matrix.codes)}@{WIDE}", (rows, blocks, 2 * size), torch.uint8)
+    else:
+        codes = F.embedding(matrix.codes.int(), torch.from_numpy(WIDENED)).flatten(2)
+    return Packed(matrix.layout.model_copy(update={"bits": 4}), codes, matrix.scales, None)

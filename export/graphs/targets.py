@@ -14,6 +14,8 @@ class Target:
     products: torch.dtype = torch.float32
     """The type of quantized matrix products and of attention caches."""
     int8_activations: bool = False
+    two_bits: bool = False
+    """Whether it has a fast kernel for 2-bit weights. The others get them widened to 4 bits at load."""
     needs: tuple[str, ...] = ()
     fallback: bool = False
     """Serves only when a faster program computes wrongly on the user's device, so it has just the basic graphs."""
@@ -32,7 +34,7 @@ _CPU = frozenset({"rms_norm", "rotate", "attend"})
 TARGETS = {
     "dml": Target("dml", frozenset({"rms_norm", "rotate"}), torch.float16),
     "dml-plain": Target("dml", frozenset(), fallback=True),
-    "cpu-fused": Target("cpu", _CPU | {"scan"}, int8_activations=True, needs=("LinearAttention",)),
+    "cpu-fused": Target("cpu", _CPU | {"scan"}, int8_activations=True, two_bits=True, needs=("LinearAttention",)),
     "cpu": Target("cpu", _CPU, int8_activations=True),
     "cpu-plain": Target("cpu", _CPU, fallback=True),
 }

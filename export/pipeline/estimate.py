@@ -44,28 +44,34 @@ class Estimate:
         work, memory, pricing = {}, 0, 0.0
         priced = min(tokens, SENSITIVITY_WINDOWS * WINDOW) if settings.max_size else 0
         for part in definition.parts:
+            names = [name for name in shapes.matrices if name.startswith(f"{part}.")]
             if part == "head":
-                matrices = [shapes.matrices[name] for name in (OUTPUT, EMBEDDING) if name in shapes.matrices]
-            else:
-                matrices = list(within(part, shapes.matrices).values())
+                names = [name for name in (OUTPUT, EMBEDDING) if name in shapes.matrices]
+            matrices = [shapes.matrices[name] for name in names]
             weights = sum(rows * columns for rows, columns in matrices)
+            held = visited = factoring = 0.0  # of a stack, one expert is in memory and a token visits a few
+            for name, (rows, columns) in zip(names, matrices, strict=True):
+                count, active = shapes.stacks.get(name, (1, 1))
+                held, visited = held + rows * columns / count, visited + rows * columns * active / count
+                factoring += count * columns**3 / 2
             squares = [columns**2 for _, columns in matrices]
-            factoring = sum(columns**3 for _, columns in matrices) / 2
             work[part] = 1.0 + weights * ROUNDING_WORK
             if settings.quant == "awq":
                 passes = 0 if part == "head" else 3
                 feedback = weights * FEEDBACK_WORK + 4 * sum(rows * columns**2 for rows, columns in matrices)
-                work[part] += tokens * (2 * passes * weights + 3 * sum(squares)) + factoring + feedback
-            pricing += priced * (6 * weights + sum(squares)) + factoring * bool(priced)
+                work[part] += tokens * (2 * passes * visited + 3 * sum(squares)) + factoring + feedback
+            pricing += priced * (6 * visited + sum(squares)) + factoring * bool(priced)
             if part != "head":
                 floats = sum(map(math.prod, within(part, shapes.tensors).values()))
+                floats -= 0 if priced else weights - int(held)  # a backward pass keeps every expert
                 moments = 2 * sum(squares) + 2 * max(squares, default=0) if settings.reads_text else 0
                 memory = max(memory, 4 * max(2 * floats, floats + moments))  # loading merges copies of the matrices
         streams = 8 * tokens * definition.hidden
+        traffic = 2 * streams * bool(shapes.stacks)
         disk = nbytes + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
         speed = _operations_per_second(device)
         seconds = {part: amount / speed for part, amount in work.items()}
-        return cls(memory, BASE_MEMORY + streams, disk, seconds, sum(seconds.values()) + pricing / speed)
+        return cls(memory, BASE_MEMORY + streams + traffic, disk, seconds, sum(seconds.values()) + pricing / speed)
 
     def __str__(self) -> str:
         memory = size(self.layer_memory + self.host_memory)

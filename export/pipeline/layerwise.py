@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from export.definition import Definition
+from export.pipeline.experts import RoutedExperts
 from export.pipeline.layout import EMBEDDING, OUTPUT, slabs
 from export.pipeline.progress import progress
 from export.pipeline.settings import WINDOW
@@ -78,7 +79,9 @@ class StoredModel(FloatModel):
     def load(self, part: str) -> Any:
         module = super().load(part)
         for key, tensor in module.state_dict().items():
-            tensor.copy_(self._read(f"{part}.{key}", tensor.shape[-1]))
+            if not tensor.is_meta:
+                tensor.copy_(self._read(f"{part}.{key}", tensor.shape[-1]))
+        RoutedExperts(module).read_from(lambda key, columns, rows: self._read(f"{part}.{key}", columns, rows))
         return module
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ from typing import Self, TypeVar
 import torch
 
 from export.definition import Definition
+from export.pipeline.experts import RoutedExperts
 from quantize.formats import Format
 from quantize.layer import quantized_linears
+from quantize.ternary import ternary_format, ternary_linears
 from runtime.bundle import ALIGNMENT, StoredMatrix, StoredTensor
 
 OUTPUT, EMBEDDING = "output.weight", "embedding.weight"
@@ -25,20 +27,30 @@ class Shapes:
     """Every tensor of the bundle as it would be in float."""
     matrices: dict[str, tuple[int, int]]
     """Those that can be quantized."""
+    fixed: dict[str, Format]
+    """The matrices that only one format suits: the ternary ones."""
+    stacks: dict[str, tuple[int, int]]
+    """For each matrix that is a stack of experts, how many it holds and how many a token reads."""
 
     @classmethod
     def of(cls, definition: Definition) -> Self:
         tensors: dict[str, tuple[int, ...]] = {}
         matrices: dict[str, tuple[int, int]] = {}
+        fixed: dict[str, Format] = {}
+        stacks: dict[str, tuple[int, int]] = {}
         for part in definition.parts:
             module = definition.load(part, "meta")
             tensors |= {f"{part}.{key}": tuple(tensor.shape) for key, tensor in module.state_dict().items()}
-            for key, linear in quantized_linears(module).items():
-                matrices[f"{part}.{key}"] = linear.out_features, linear.in_features
+            ternary, stacked = ternary_linears(module), RoutedExperts(module).stacks()
+            for key in [*quantized_linears(module), *ternary, *stacked]:
+                rows, columns = tensors[f"{part}.{key}"]
+                matrices[f"{part}.{key}"] = rows, columns
+            fixed |= {f"{part}.{key}": ternary_format(linear.in_features) for key, linear in ternary.items()}
+            stacks |= {f"{part}.{key}": (each.experts.count, each.router.active) for key, each in stacked.items()}
         tables = dict.fromkeys(
             [OUTPUT] + [EMBEDDING] * (not definition.tied), (definition.table_rows, definition.hidden)
         )
-        return cls(tensors | tables, matrices | tables)
+        return cls(tensors | tables, matrices | tables, fixed, stacks)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from export.definition import Definition
 from export.layers import Head
+from export.pipeline.experts import RoutedExperts
 from export.pipeline.layerwise import run_layer
 from export.pipeline.layout import EMBEDDING, OUTPUT, Formats, slabs, within
 from export.pipeline.writer import WeightWriter
@@ -18,6 +20,7 @@ from quantize.layer import SAMPLE_ROWS, LayerCalibration, Result, relative_error
 from quantize.moments import Moments
 from quantize.rounding import round_to_nearest, sample_rows
 from quantize.tables import calibrate_table, search_grids
+from quantize.ternary import ternary_results
 
 
 @dataclass
@@ -35,16 +38,21 @@ class PlainParts:
         module = self.definition.load(part, self.device)
         if part == "head":
             self.write_tables(module)
-        elif formats := within(part, self.formats):
-            for result in self.quantize(part, module, formats):
-                self.writer.write(f"{part}.{result.name}", result.matrix)
-                self.matrix_errors[f"{part}.{result.name}"] = result.error
+        elif self.formats:
+            errors: dict[str, list[float]] = {}
+            for result in chain(self.quantize(part, module, within(part, self.formats)), ternary_results(module)):
+                self.writer.write(f"{part}.{result.name}", result.matrix, result.first_row)
+                errors.setdefault(f"{part}.{result.name}", []).append(result.error)
+            self.matrix_errors |= {name: sum(each) / len(each) for name, each in errors.items()}
+        else:
+            for key, rows, first_row in RoutedExperts(module).float_rows():
+                self.writer.write(f"{part}.{key}", rows, first_row)
         for key, tensor in module.state_dict().items():  # last, because AWQ's scales go into these
-            if f"{part}.{key}" not in self.formats:
+            if f"{part}.{key}" not in self.formats and not tensor.is_meta:
                 self.writer.write(f"{part}.{key}", tensor)
 
     def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterable[Result]:
-        return round_layer(module, formats)
+        return chain(round_layer(module, formats), RoutedExperts(module).round(formats))
 
     def write_tables(self, head: Head) -> None:
         for name in [OUTPUT] if self.definition.tied else [OUTPUT, EMBEDDING]:
@@ -85,19 +93,23 @@ class CalibratedParts(PlainParts):
     """(2, windows, length, hidden): the next layer's input in the quantized model, and in the float model."""
 
     def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterable[Result]:
-        calibration = LayerCalibration(module)
+        calibration, experts = LayerCalibration(module), RoutedExperts(module)
         if part == "draft":
-            self._observe_draft(module, calibration)
-            yield from calibration.quantize(formats)
+            with experts.muted():
+                self._observe_draft(module, calibration)
+            yield from chain(calibration.quantize(formats), experts.round(formats))
             return
         forward = partial(run_layer, module)
-        for x, reference in zip(*self.streams, strict=True):
-            reference.copy_(calibration.observe(forward, x, reference))
+        with experts.muted() as expected:
+            for x, reference in zip(*self.streams, strict=True):
+                reference.copy_(calibration.observe(forward, x, reference))
+                del expected[-1:]  # `observe` runs the float model first, and only its traffic is of use
         yield from calibration.quantize(formats)
-        errors = []
-        for x, reference in zip(*self.streams, strict=True):
-            x.copy_(forward(x))
-            errors.append((x - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30))
+        with experts.muted() as seen:
+            for x in self.streams[0]:
+                x.copy_(forward(x))
+        yield from experts.calibrate(formats, seen, expected, self.streams)
+        errors = [(x - y).norm(dim=1) / y.norm(dim=1).clamp(min=1e-30) for x, y in zip(*self.streams, strict=True)]
         self.layer_errors[part] = torch.cat(errors).mean().item()
 
     def write_tables(self, head: Head) -> None:

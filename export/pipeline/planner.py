@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+from export.pipeline.experts import RoutedExperts
 from export.pipeline.layerwise import FloatModel, run_layer
 from export.pipeline.layout import EMBEDDING, OUTPUT, Formats, Layout, Shapes, slabs, within
 from export.pipeline.progress import progress, size
@@ -28,10 +29,13 @@ class Planner:
         self.source, self.shapes, self.settings = source, shapes, settings
         self.model = FloatModel(source.definition, device)
         self.choices = {name: choices(columns) for name, (_, columns) in shapes.matrices.items()}
+        self.choices |= {name: [form] for name, form in shapes.fixed.items()}
         self.sizes = {
             name: {form: form.nbytes(*shapes.matrices[name]) for form in forms} for name, forms in self.choices.items()
         }
-        self.uniform = {} if settings.quant == "none" else dict.fromkeys(shapes.matrices, settings.format)
+        self.uniform = (
+            {} if settings.quant == "none" else dict.fromkeys(shapes.matrices, settings.format) | shapes.fixed
+        )
         self.smallest = {name: min(sizes, key=sizes.__getitem__) for name, sizes in self.sizes.items()}
         self.nbytes = Layout.of(shapes, self.uniform).nbytes
         """About what the bundle will take."""
@@ -88,8 +92,11 @@ class Planner:
         costs = {OUTPUT: table_costs}
         for part in progress(dict.fromkeys(reversed(self.model.layers), 1), "Measuring sensitivity"):
             layer, forms = self.model.load(part), within(part, self.choices)
-            found = layer_costs(layer, partial(run_layer, layer), workspace.load(part), gradients, forms, calibrated)
-            costs |= {f"{part}.{key}": cost for key, cost in found.items()}
+            with RoutedExperts(layer).priced(forms, calibrated) as routed:
+                found = layer_costs(
+                    layer, partial(run_layer, layer), workspace.load(part), gradients, forms, calibrated
+                )
+            costs |= {f"{part}.{key}": cost for key, cost in (found | routed).items()}
             workspace.discard(part)
             del layer
 

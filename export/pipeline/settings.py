@@ -20,6 +20,9 @@ class Settings(Record):
     quant: Literal["awq", "rtn", "none"] = Field(
         "awq", description="awq: calibrated, the most accurate. rtn: plain rounding, the fastest. none: float32"
     )
+    definition: Path | None = Field(
+        None, description="a Python file that defines a model of your own. It is run, so it must be one that you trust"
+    )
     calibration: Path | None = Field(
         None, description="a text file, or JSON Lines of text or messages, in place of the built-in text"
     )

@@ -28,8 +28,9 @@ class Source:
     @classmethod
     def open(cls, model: str | Path, settings: Settings | None = None) -> Self:
         """With the `settings` of a build, the definition has only the parts that go into the bundle."""
-        checkpoint = Checkpoint.open(model)
-        definition = define(checkpoint)
+        file = settings.definition if settings else None
+        checkpoint = Checkpoint.open(model, file)
+        definition = define(checkpoint, file)
         if settings and "draft" in definition.parts and not _keeps_draft(definition, settings):
             definition.parts.remove("draft")
         return cls(definition, ChatFiles.read(checkpoint.folder, checkpoint.config))

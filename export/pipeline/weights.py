@@ -43,7 +43,7 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> N
     log.info(f"Building {definition.checkpoint.name} with {settings.quant} on the {device.type}: {estimate}")
 
     described = _describe(settings, tokens, device)
-    key = _key(source, described)
+    key = _key(source, settings, described)
     journal = workspace.read_journal()
     if journal and journal.key == key:
         log.info(f"Resuming after {len(journal.done)} of {len(definition.parts)} parts")
@@ -111,10 +111,11 @@ def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[
     return described
 
 
-def _key(source: Source, described: dict[str, JsonValue]) -> str:
+def _key(source: Source, settings: Settings, described: dict[str, JsonValue]) -> str:
     """Contents count, not dates: a copy can keep a file's date while changing its weights."""
     checkpoint = source.definition.checkpoint
     code = sorted(file for package in (export, quantize) for file in Path(package.__path__[0]).rglob("*.py"))
+    code += [settings.definition.expanduser()] if settings.definition else []
     with ThreadPoolExecutor(4) as pool:
         digests = list(pool.map(file_digest, [*checkpoint.files, *code]))
     return hashlib.sha256(

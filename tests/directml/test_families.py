@@ -1,0 +1,44 @@
+"""Every family at 4 bits on real DirectML, where no session falls back to the CPU."""
+
+import pytest
+
+from export.build import build
+from export.graphs import experts
+from runtime import Model
+from tests.checkpoints import mean_kl
+from tests.families import FAMILIES, checkpoint_of, warm_and_cold_replies
+from tests.programs import logits_in_calls, open_program, random_tokens
+
+CALLS = [64, 1, 30, 5, 1, 1]
+"""The graphs for 64, 8 and 1 tokens, full and padded, and each after another."""
+TOKENS = random_tokens(sum(CALLS))
+
+
+def divergence_from_the_cpu(decoder, bundle):
+    expected = logits_in_calls(open_program(bundle, "cpu-plain"), TOKENS, [len(TOKENS)])
+    found = logits_in_calls(decoder, TOKENS, CALLS)
+    return max(mean_kl(expected, found), mean_kl(expected[-7:], found[-7:]))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_it_matches_the_cpu_and_reuses_its_state(name, make_bundle, tmp_path_factory):
+    bundle = make_bundle(checkpoint_of(name, tmp_path_factory), "rtn")
+    model = Model.load(bundle, "dml", 128, speculate=False)
+    assert (model.provider, model.notes) == ("dml", [])
+
+    divergence = divergence_from_the_cpu(model.decoder, bundle)
+    print(f"{name}: mean KL {divergence:.1e}")
+    assert divergence < 2e-3
+
+    warm, cold = warm_and_cold_replies(model)
+    assert warm.tokens == cold.tokens != []
+    assert warm.reused > cold.reused == 0
+
+
+@pytest.mark.parametrize(("quant", "program"), [("rtn", "dml"), ("none", "dml-plain")])
+def test_experts_in_several_slabs_match_the_cpu(quant, program, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(experts, "SLAB_WEIGHTS", 7 * 128 * 64)
+    checkpoint = checkpoint_of("qwen3.5-moe", tmp_path_factory)
+    bundle = build(checkpoint, tmp_path / "bundle", quant=quant, draft=False, check=False).folder
+    expected = logits_in_calls(open_program(bundle, "cpu-plain" if quant == "rtn" else "cpu"), TOKENS, CALLS)
+    assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 128), TOKENS, CALLS)) < 2e-3

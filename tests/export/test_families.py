@@ -1,0 +1,107 @@
+"""What every family must show on the CPU. tests/directml/test_families.py has the rest."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from export.build import build
+from export.checkpoint import Checkpoint
+from export.families import FAMILIES as SUPPORTED
+from export.families import define
+from export.pipeline.layerwise import run_layer
+from quantize.scales import fold_scales
+from runtime import Model
+from runtime.errors import DeltaportError
+from tests.checkpoints import mean_kl
+from tests.families import (
+    FAMILIES,
+    VARIANTS,
+    checkpoint_of,
+    held_out_tokens,
+    reference,
+    torch_logits,
+    warm_and_cold_replies,
+)
+from tests.programs import logits_in_calls, open_program, random_tokens
+
+TOKENS, CALLS = random_tokens(300), [277, 1, 1, 1, 5, 12, 1, 1, 1]
+every_family = pytest.mark.parametrize("checkpoint", FAMILIES, indirect=True)
+every_layout = pytest.mark.parametrize("checkpoint", FAMILIES | VARIANTS, indirect=True)
+
+
+@pytest.fixture
+def checkpoint(request, tmp_path_factory):
+    return checkpoint_of(request.param, tmp_path_factory)
+
+
+def test_the_table_covers_every_family():
+    assert {SUPPORTED[family.config.model_type] for family in FAMILIES.values()} == set(SUPPORTED.values())
+
+
+@every_layout
+def test_the_float_bundle_matches_transformers(checkpoint, make_bundle):
+    bundle, expected = make_bundle(checkpoint, "none"), reference(checkpoint)(TOKENS)
+    for program in ("cpu", "cpu-fused"):
+        found = logits_in_calls(open_program(bundle, program), TOKENS, CALLS)
+        print(f"{program}: mean KL {mean_kl(expected, found):.1e}")
+        assert max(mean_kl(expected, found), mean_kl(expected[CALLS[0] :], found[CALLS[0] :])) < 1e-4
+
+
+@every_layout
+@torch.no_grad()
+def test_awq_scales_leave_each_layer_unchanged(checkpoint):
+    definition, generator = define(Checkpoint.open(checkpoint)), torch.Generator().manual_seed(0)
+    x = torch.randn(20, definition.hidden, generator=generator)
+    for index in range(definition.depth):
+        layer = definition.load(f"layers.{index}")
+        before = run_layer(layer, x)
+        groups = [group for module in layer.modules() for group in getattr(module, "scale_groups", list)()]
+        for group in groups:
+            scales = 0.5 + 2 * torch.rand(len(group.folds[0].tensor), generator=generator)
+            fold_scales(group.folds, scales)
+            for reader in group.readers:
+                reader.weight.mul_(scales if group.channels is None else scales[group.channels])
+        assert groups
+        torch.testing.assert_close(run_layer(layer, x), before, rtol=1e-4, atol=1e-4)
+
+
+@every_family
+def test_the_calibrated_bundle_computes_its_stored_weights_and_beats_rounding(checkpoint, make_bundle, tmp_path):
+    """The build itself refuses graphs that DirectML would not run whole."""
+    bundle = build(checkpoint, tmp_path / "awq", calibration_tokens=4096, olive=False, check=False)
+    tokens = held_out_tokens(checkpoint)
+    exact, stored, rounded = (
+        torch_logits(checkpoint, tokens, folder) for folder in (None, bundle.folder, make_bundle(checkpoint, "rtn"))
+    )
+    assert mean_kl(stored, logits_in_calls(open_program(bundle.folder, "cpu-plain"), tokens, CALLS)) < 1e-4
+    print(f"KL {mean_kl(exact, stored):.4f} against {mean_kl(exact, rounded):.4f}")
+    assert mean_kl(exact, stored) < mean_kl(exact, rounded)
+    assert Model.load(bundle.folder, "cpu").notes == []
+
+
+@every_family
+def test_a_resumed_chat_gives_the_reply_of_a_cold_start(checkpoint, make_bundle):
+    warm, cold = warm_and_cold_replies(Model.load(make_bundle(checkpoint, "none"), "cpu"))
+    assert warm.tokens == cold.tokens != []
+    assert warm.reused > cold.reused == 0
+
+
+@every_family
+def test_unknown_options_and_missing_or_spare_tensors_are_refused_by_name(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    tensors = load_file(checkpoint / "model.safetensors")
+    lost = sorted(name for name in tensors if ".layers.1." in name and name.endswith("weight"))[1]
+    damaged = {lost: {n: t for n, t in tensors.items() if n != lost}, "spare": tensors | {"spare": torch.ones(1)}}
+    for name, contents in damaged.items():
+        save_file(contents, folder / "model.safetensors")
+        with pytest.raises(DeltaportError, match=name):
+            define(Checkpoint.open(folder))
+
+    config = json.loads((folder / "config.json").read_bytes())
+    config.get("text_config", config)["logit_cap"] = 30
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(DeltaportError, match=r"logit_cap.*unknown option"):
+        define(Checkpoint.open(folder))

@@ -11,7 +11,7 @@ import torch
 
 from export.definition import Definition
 from export.graphs import aten, kernels, matrices  # noqa: F401 - they register their lowerings
-from export.graphs.directml import check_directml, gather_partial_views
+from export.graphs.directml import bias_activated_products, check_directml, gather_partial_views
 from export.graphs.model import TracedModel, transfer_graph
 from export.graphs.targets import TARGETS, Target
 from export.graphs.tracer import TOKENS
@@ -39,6 +39,7 @@ def write_graphs(
     def write(name: str, target: Target, graph: onnx.ModelProto) -> str:
         if target.provider == "dml":
             gather_partial_views(graph)
+            bias_activated_products(graph)
             check_directml(graph, name)
         del graph.graph.value_info[:]  # ONNX Runtime infers these again
         data = graph.SerializeToString()

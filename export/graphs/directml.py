@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from runtime.errors import DeltaportError
 
 _ELEMENTWISE = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Exp", "Log", "Sqrt", "Cast", "Sigmoid", "Tanh"})
+_ACTIVATIONS = frozenset({"Sigmoid", "Tanh", "Relu", "Softplus"})
 _LONGEST_GATHER = 16384
 
 
@@ -59,6 +60,17 @@ def gather_partial_views(model: onnx.ModelProto) -> None:
     used = {name for node in nodes for name in node.input}
     kept = [tensor for name, tensor in constants.items() if name in used]
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept, value_info=graph.value_info))
+
+
+def bias_activated_products(model: onnx.ModelProto) -> None:
+    """Gives a bias of 0 to each `Gemm` before an activation. Without one, DirectML fuses them into an invalid node."""
+    graph = model.graph
+    activated = {node.input[0] for node in graph.node if node.op_type in _ACTIVATIONS}
+    products = [node for node in graph.node if node.op_type == "Gemm" and node.output[0] in activated]
+    for node in products:
+        node.input.append("_zero")
+    if products:
+        graph.initializer.append(numpy_helper.from_array(np.zeros(1, np.float32), "_zero"))
 
 
 def check_directml(model: onnx.ModelProto, name: str) -> None:

@@ -51,7 +51,7 @@ def _up(t: Tracer, experts: Experts, x: Tensor, ids: Tensor) -> Tensor:
 
 
 def _down(t: Tracer, experts: Experts, inner: Tensor, ids: Tensor) -> Tensor:
-    """Puts the experts' matrices side by side, so that one product also sums over them. `inner` is (tokens, ids, size)."""
+    """Puts the experts' matrices side by side, so that one product of `inner` (tokens, ids, size) sums over them."""
     hidden = experts.up.in_features
     rows = (torch.arange(hidden, dtype=torch.int32)[:, None] + ids * hidden).flatten()
 
@@ -132,7 +132,7 @@ def _switch(leaves: list[GraphProto], first: int = 0) -> GraphProto:
 
 
 def _leaves(t: Tracer, experts: Experts) -> list[GraphProto]:
-    """A graph from `expert.x` to `expert.y` for each expert. They differ only in where their weights lie in the file."""
+    """A graph from `expert.x` to `expert.y` for each expert. They differ only in where their weights lie."""
     stacks = experts.up.weight, experts.down.weight
     names = [t.name(p.codes).removesuffix(".codes") if (p := t.packed(stack)) else t.name(stack) for stack in stacks]
     firsts = {

@@ -13,7 +13,7 @@ from quantize.groups import ScaleGroup
 
 
 class ShortConv(nn.Module):
-    """A causal depthwise convolution with weight (channels, 1, taps), whose outputs are split and passed through SiLU."""
+    """A causal depthwise convolution with weight (channels, 1, taps), whose outputs are split and pass through SiLU."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()

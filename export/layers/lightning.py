@@ -12,7 +12,7 @@ from quantize.groups import ScaleGroup
 
 
 class LightningAttention(Branch):
-    """Linear attention in which each head forgets at a fixed rate. `qkv` gives all queries, all keys, then all values."""
+    """Linear attention whose heads forget at fixed rates. `qkv` gives all queries, all keys, then all values."""
 
     def __init__(self, qkv: nn.Linear, gate: nn.Linear, out: nn.Linear, *, rates: Tensor, norm: RMSNorm) -> None:
         super().__init__()

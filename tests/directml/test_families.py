@@ -6,7 +6,7 @@ from export.build import build
 from export.graphs import experts
 from runtime import Model
 from tests.checkpoints import mean_kl
-from tests.families import FAMILIES, checkpoint_of, warm_and_cold_replies
+from tests.families import BYTES, FAMILIES, checkpoint_of, train_bytes, warm_and_cold_replies
 from tests.programs import logits_in_calls, open_program, random_tokens
 
 CALLS = [64, 1, 30, 5, 1, 1]
@@ -42,3 +42,15 @@ def test_experts_in_several_slabs_match_the_cpu(quant, program, tmp_path, tmp_pa
     bundle = build(checkpoint, tmp_path / "bundle", quant=quant, draft=False, check=False).folder
     expected = logits_in_calls(open_program(bundle, "cpu-plain" if quant == "rtn" else "cpu"), TOKENS, CALLS)
     assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 128), TOKENS, CALLS)) < 2e-3
+
+
+def test_the_byte_level_sample_generates(tmp_path):
+    checkpoint = train_bytes(tmp_path / "checkpoint", steps=40)
+    options = {"definition": BYTES / "model.py", "calibration_tokens": 512, "olive": False, "check": False}
+    bundle = build(checkpoint, tmp_path / "bundle", **options).folder
+    model = Model.load(bundle, "dml", speculate=False)
+    assert (model.provider, model.notes) == ("dml", [])
+    assert divergence_from_the_cpu(model.decoder, bundle) < 2e-3
+    prompt = random_tokens(600)  # long enough for the widest graph
+    expected = open_program(bundle, "cpu-plain").generate(prompt, model.sampling(temperature=0), 12)
+    assert list(model.generate(prompt, 12, temperature=0)) == list(expected)

@@ -54,7 +54,9 @@ def summary(bundle: Bundle) -> str:
             f"{check.scores.top1:.0%} of {check.scores.tokens} held-out tokens"
         )
         if check.reply is None:
-            lines.append("That was measured layer by layer, without a sample reply: the bundle is too large for a build to load")
+            lines.append(
+                "That was measured layer by layer, without a sample reply: the bundle is too large for a build to load"
+            )
         else:
             lines += [f"> {check.prompt}", check.reply]
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join

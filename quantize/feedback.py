@@ -12,13 +12,10 @@ from torch import Tensor
 from quantize.errors import QuantizationError
 from quantize.formats import Format, QuantizedMatrix
 from quantize.moments import Moments
-from quantize.products import linear
 from quantize.rounding import fit_grid, storable
 
-OWN = 0.0
 DAMPING = 0.3
-"""The share of the mean variance that is added to every channel's, against dead channels and overfitting."""
-DRIFT_SHARE = 0.5
+"""The share of the median variance that is added to every channel's. A few huge channels would swamp a mean."""
 SPANS = (1.15, 1.1, 1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8)
 """The grids to try, as shares of a block's range. One that is too wide can still happen to fit well."""
 CPU_ROWS, GPU_ROWS = 2048, 32768
@@ -30,7 +27,6 @@ class ErrorFeedback:
 
     def __init__(self, moments: Moments, form: Format) -> None:
         self.form = form
-        self.drift = moments.drift
         self.order = _loudest_first(form.pad(moments.second.diagonal()), form.block)
         self.factor = _factor(moments.second, self.order)
 
@@ -46,18 +42,11 @@ class ErrorFeedback:
     def _quantize_slab(self, weight: Tensor) -> QuantizedMatrix:
         factor, size = self.factor, self.form.block
         errors = self._arrange(weight)  # each block holds its weights until it is rounded
-        owed = torch.zeros_like(errors)
-        if self.drift is not None:
-            # To match the float model's outputs rather than its weights, start from the error of the earlier layers.
-            owed = (
-                torch.linalg.solve_triangular(factor, self._arrange(linear(weight, self.drift)), upper=True)
-                * DRIFT_SHARE
-            )
         codes = torch.empty_like(errors, dtype=torch.uint8)
         grids = []
         for start in range(0, len(errors), size):
             block = slice(start, start + size)
-            carried = torch.addmm(owed[block], factor[:start, block].T, errors[:start])
+            carried = factor[:start, block].T @ errors[:start]
             target = errors[block] + torch.linalg.solve_triangular(factor[block, block].T, carried, upper=False)
             steps, scale, zero = _round_block(target, factor[block, block], self.form)
             errors[block] -= steps * scale
@@ -100,10 +89,10 @@ def _loudest_first(variances: Tensor, block: int) -> Tensor:
     return (blocks[:, None] * block + within[blocks]).flatten()
 
 
-def damping(variances: Tensor) -> Tensor:
+def damping(variances: Tensor) -> float:
     """What is added to each channel's variance, so that feedback trusts the calibration text only so far."""
     typical = variances.median().item() or variances.mean().item() or 1.0
-    return DAMPING * typical + OWN * variances
+    return DAMPING * typical
 
 
 def _factor(second: Tensor, order: Tensor) -> Tensor:
@@ -111,7 +100,7 @@ def _factor(second: Tensor, order: Tensor) -> Tensor:
     if missing := len(order) - len(second):
         second = F.pad(second, (0, missing, 0, missing))
     backwards = order.flip(0)
-    added = damping(second.diagonal())[backwards]
+    added = damping(second.diagonal())
     for boost in (1, 10, 100, 1000):  # rounding in float32 can leave a singular moment slightly indefinite
         lower = second[backwards[:, None], backwards].T  # LAPACK works in place on a column-major matrix
         lower.diagonal().add_(added * boost)

@@ -1,6 +1,7 @@
 """Quantizes the linear layers of one module, with or without calibration."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from quantize.feedback import ErrorFeedback
 from quantize.formats import Format, QuantizedMatrix
 from quantize.groups import ScaleGroup
-from quantize.moments import Moments, recording
+from quantize.moments import Moments
 from quantize.rounding import round_to_nearest, sample_rows
 from quantize.scales import fold_scales, search_scales
 
@@ -68,19 +69,17 @@ class LayerCalibration:
             leader: Moments(leader.in_features, leader.weight.device) for leader in dict.fromkeys(self.leaders.values())
         }
 
-    def observe(self, forward: Callable[[Tensor], Tensor], x: Tensor, reference: Tensor) -> Tensor:
-        """Runs one sequence as the quantized layers before left it (`x`), and as the float model has it (`reference`).
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Counts the inputs of the linear layers in every call of the layer meanwhile."""
 
-        Returns the float model's output.
-        """
-        with recording(self.moments) as expected:
-            output = forward(reference)
-        with recording(self.moments) as seen:
-            forward(x)
-        for leader, moments in self.moments.items():
-            if leader in seen:
-                moments.add(seen[leader], expected[leader])
-        return output
+        def count(leader: nn.Linear, arguments: tuple[Tensor, ...]) -> None:
+            self.moments[leader].add(arguments[0].flatten(0, -2))
+
+        with ExitStack() as hooks:
+            for leader in self.moments:
+                hooks.enter_context(leader.register_forward_pre_hook(count))
+            yield
 
     def quantize(self, formats: Mapping[str, Format]) -> Iterator[Result]:
         """Folds AWQ's scales into the layer, and replaces each matrix by its quantized values."""

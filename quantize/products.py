@@ -14,8 +14,8 @@ SMALLEST = 2**22
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for `x` (tokens, columns) and `weight` (rows, columns)."""
-    suits = x.is_cpu and x.ndim == 2 and not x.requires_grad and len(x) * weight.numel() >= SMALLEST
-    if suits and torch.backends.mkldnn.is_available():
+    plain = x.is_cpu and x.ndim == 2 and not (x.is_mkldnn or x.requires_grad)
+    if plain and len(x) * weight.numel() >= SMALLEST and torch.backends.mkldnn.is_available():
         return F.linear(x.contiguous().to_mkldnn(), weight.contiguous(), bias).to_dense()
     return F.linear(x, weight, bias)
 

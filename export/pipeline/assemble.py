@@ -1,10 +1,13 @@
 """The second stage of a build: graphs and a manifest around the weights, a check, and the rename."""
 
 import logging
+from functools import partial
 
+import numpy as np
 import psutil
 import torch
 from pydantic import JsonValue
+from torch import Tensor
 
 from export.graphs import write_graphs
 from export.pipeline.layerwise import FloatModel, StoredModel
@@ -23,8 +26,9 @@ log = logging.getLogger(__name__)
 
 QUESTION, OPENING = "What is a violin?", "A violin is"
 CHECK_WINDOW = 256
-LOADABLE_SHARE = 0.4
-"""The check loads a bundle up to this share of the memory, since ONNX Runtime holds a repacked copy beside the file."""
+LARGEST_LOADED, LOADABLE_SHARE = 3 * 10**9, 0.4
+"""A bundle above these bytes, or this share of the memory, is checked a layer at a time in PyTorch. The runtime needs
+about twice a bundle's size, and a build's memory must not grow with the model's depth."""
 
 
 class Check(Record):
@@ -64,30 +68,34 @@ def assemble(source: Source, settings: Settings, workspace: Workspace) -> None:
     source.chat.write(folder)
     workspace.write_manifest(manifest)
 
-    loadable = layout.nbytes <= LOADABLE_SHARE * psutil.virtual_memory().total
-    if loadable:
-        selftest.record(folder)
+    bundle, device = Bundle.open(folder), pick_device(settings.device)
+    loadable = layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * psutil.virtual_memory().total)
+    stored = None if loadable else StoredModel(definition, device, bundle)
+    selftest.record(folder, None if stored is None else partial(_logits, stored))
     if settings.check:
-        check = _check(source, settings, Bundle.open(folder), loadable)
+        # A build without calibration is meant to be quick, and so is its check.
+        windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
+        check = _check(source, windows, FloatModel(definition, device), stored or bundle)
         workspace.write_manifest(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
     workspace.publish()
 
 
-def _check(source: Source, settings: Settings, bundle: Bundle, loadable: bool) -> Check:
-    # A build without calibration is meant to be quick, and so is its check.
-    windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
-    first, device = windows.shape[1] // 2, pick_device(settings.device)
-    reference = FloatModel(source.definition, device)
+def _logits(model: StoredModel, tokens: list[int]) -> np.ndarray:
+    (states,) = model.last_states([torch.tensor(tokens)], "Recording the self-test")
+    return model.logits(states).cpu().numpy()
+
+
+def _check(source: Source, windows: Tensor, reference: FloatModel, built: Bundle | StoredModel) -> Check:
+    first = windows.shape[1] // 2
     expected = [states[first:] for states in reference.last_states(list(windows), "Checking")]
     prompt, reply = QUESTION if source.chat.has_template else OPENING, None
-    if loadable:
-        model = Model.load(bundle.folder, "cpu", context=windows.shape[1], speculate=False)
+    if isinstance(built, Bundle):
+        model = Model.load(built.folder, "cpu", context=windows.shape[1], speculate=False)
         found = (streamed_rows(model.stream_logits(tokens.tolist()), first) for tokens in windows)
         reply = _reply(model, prompt)
     else:
-        stored = StoredModel(source.definition, device, bundle)
         found = (
-            logit_rows(stored, states[first:]) for states in stored.last_states(list(windows), "Checking the weights")
+            logit_rows(built, states[first:]) for states in built.last_states(list(windows), "Checking the weights")
         )
     positions = [
         compare(logit_rows(reference, states), logits, tokens[first + 1 :], source.chat.vocabulary)

@@ -57,18 +57,19 @@ class Estimate:
             squares = [columns**2 for _, columns in matrices]
             work[part] = 1.0 + weights * ROUNDING_WORK
             if settings.quant == "awq":
-                passes = 0 if part == "head" else 3
-                feedback = weights * FEEDBACK_WORK + 4 * sum(rows * columns**2 for rows, columns in matrices)
-                work[part] += tokens * (2 * passes * visited + 3 * sum(squares)) + factoring + feedback
+                passes = 0 if part == "head" else 2
+                feedback = weights * FEEDBACK_WORK + 2 * sum(rows * columns**2 for rows, columns in matrices)
+                work[part] += tokens * (2 * passes * visited + sum(squares)) + factoring + feedback
             pricing += priced * (6 * visited + sum(squares)) + factoring * bool(priced)
             if part != "head":
                 floats = sum(map(math.prod, within(part, shapes.tensors).values()))
                 floats -= 0 if priced else weights - int(held)  # a backward pass keeps every expert
-                moments = 2 * sum(squares) + 2 * max(squares, default=0) if settings.reads_text else 0
+                # The moments, twice if sensitivity is measured, and two more of the widest while it is factored.
+                moments = (1 + bool(priced)) * sum(squares) + 2 * max(squares, default=0) if tokens else 0
                 memory = max(memory, 4 * max(2 * floats, floats + moments))  # loading merges copies of the matrices
         streams = 8 * tokens * definition.hidden
         traffic = 2 * streams * bool(shapes.stacks)
-        disk = nbytes + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
+        disk = nbytes + max(streams, 4 * priced * definition.hidden * definition.depth)
         speed = _operations_per_second(device)
         seconds = {part: amount / speed for part, amount in work.items()}
         return cls(memory, BASE_MEMORY + streams + traffic, disk, seconds, sum(seconds.values()) + pricing / speed)

@@ -82,11 +82,16 @@ class RoutedExperts:
             yield calls
 
     def calibrate(
-        self, formats: Mapping[str, Format], seen: list[Traffic], expected: list[Traffic], streams: Tensor
+        self,
+        formats: Mapping[str, Format],
+        seen: list[Traffic],
+        expected: list[Traffic],
+        stream: Tensor,
+        reference: Tensor,
     ) -> Iterator[Result]:
-        """Quantizes each expert, and adds what was muted to the layer's outputs `streams` (2, windows, length, hidden).
+        """Quantizes each expert, and adds what was muted to the layer's outputs (windows, length, hidden).
 
-        `seen` is the quantized model's traffic, and `expected` the float model's from before AWQ scaled it.
+        `seen` and `stream` are the quantized layer's. `expected` and `reference` are the float layer's, before AWQ.
         """
         if not self.mixtures:
             return
@@ -95,13 +100,13 @@ class RoutedExperts:
         seen.clear()
         expected.clear()
         theirs.x.div_(mixture.experts.column_scales.cpu())
-        quantized, reference = streams.flatten(1, 2)
         for name, index, expert in self._each():
-            theirs.add_output(index, expert, reference)
-            calibration, tokens = LayerCalibration(expert), ours.sample(index)
-            calibration.observe(partial(_run, expert), ours.x[tokens], theirs.x[tokens])
+            theirs.add_output(index, expert, reference.flatten(0, 1))
+            calibration = LayerCalibration(expert)
+            with calibration.observing():
+                _run(expert, ours.x[ours.sample(index)])
             yield from _stacked(calibration.quantize, formats, name, index)
-            ours.add_output(index, expert, quantized)
+            ours.add_output(index, expert, stream.flatten(0, 1))
 
     @contextmanager
     def priced(self, formats: Mapping[str, Sequence[Format]], calibrated: bool) -> Iterator[dict[str, Costs]]:

@@ -18,6 +18,7 @@ from export.step import Step
 from quantize.formats import QuantizedMatrix
 from quantize.layer import SAMPLE_ROWS, LayerCalibration, Result, relative_error, round_layer
 from quantize.moments import Moments
+from quantize.products import FastLinears
 from quantize.rounding import round_to_nearest, sample_rows
 from quantize.tables import calibrate_table, search_grids
 from quantize.ternary import ternary_results
@@ -85,49 +86,47 @@ class PlainParts:
 
 @dataclass(kw_only=True)
 class CalibratedParts(PlainParts):
-    """Carries the calibration text through the float model and the quantized one, side by side."""
+    """Calibrates each part on what the quantized layers before it make of the calibration text."""
 
     tokens: Tensor
     """(windows, length)."""
-    streams: Tensor
-    """(2, windows, length, hidden): the next layer's input in the quantized model, and in the float model."""
+    stream: Tensor
+    """(windows, length, hidden): the next layer's input."""
 
     def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterable[Result]:
         calibration, experts = LayerCalibration(module), RoutedExperts(module)
         if part == "draft":
-            with experts.muted():
-                self._observe_draft(module, calibration)
+            with experts.muted(), calibration.observing():
+                self._run_draft(module)
             yield from chain(calibration.quantize(formats), experts.round(formats))
             return
-        forward = partial(run_layer, module)
-        with experts.muted() as expected:
-            for x, reference in zip(*self.streams, strict=True):
-                reference.copy_(calibration.observe(forward, x, reference))
-                del expected[-1:]  # `observe` runs the float model first, and only its traffic is of use
+        reference = torch.empty_like(self.stream)
+        with experts.muted() as expected, calibration.observing():
+            self._run_layer(module, reference)
         yield from calibration.quantize(formats)
         with experts.muted() as seen:
-            for x in self.streams[0]:
-                x.copy_(forward(x))
-        yield from experts.calibrate(formats, seen, expected, self.streams)
-        errors = [(x - y).norm(dim=1) / y.norm(dim=1).clamp(min=1e-30) for x, y in zip(*self.streams, strict=True)]
-        self.layer_errors[part] = torch.cat(errors).mean().item()
+            self._run_layer(module, self.stream)
+        yield from experts.calibrate(formats, seen, expected, self.stream, reference)
+        sizes = reference.norm(dim=2).clamp(min=1e-30)
+        self.layer_errors[part] = (reference.sub_(self.stream).norm(dim=2) / sizes).mean().item()
 
     def write_tables(self, head: Head) -> None:
         moments = Moments(self.definition.hidden, self.device)
-        for x, reference in zip(*self.streams, strict=True):
-            moments.add(head.norm(x.to(self.device)), head.norm(reference.to(self.device)))
+        for x in self.stream:
+            moments.add(head.norm(x.to(self.device)))
         sample = self.read_table(OUTPUT, sample_rows(self.definition.table_rows, SAMPLE_ROWS))
         scales, feedback = calibrate_table(sample, moments, head.folds(), self.formats[OUTPUT])
         self.write_table(OUTPUT, feedback.quantize, scales, moments)
         if not self.definition.tied:
             self.write_table(EMBEDDING, partial(search_grids, form=self.formats[EMBEDDING]))
 
-    def _observe_draft(self, draft: nn.Module, calibration: LayerCalibration) -> None:
+    def _run_layer(self, layer: nn.Module, outputs: Tensor) -> None:
+        for x, output in zip(self.stream, outputs, strict=True):
+            output.copy_(run_layer(layer, x))
+
+    def _run_draft(self, draft: nn.Module) -> None:
         head = self.definition.load("head", self.device)
-
-        def forward(x: Tensor, following: Tensor) -> Tensor:
-            return draft(head.unscaled(x[:-1].to(self.device)), following, Step.start(len(following), self.device))
-
-        for tokens, x, reference in zip(self.tokens, *self.streams, strict=True):
-            following = self.definition.embed(tokens[1:]).to(self.device)
-            calibration.observe(partial(forward, following=following), x, reference)
+        for tokens, x in zip(self.tokens, self.stream, strict=True):
+            hidden, following = head.unscaled(x[:-1].to(self.device)), self.definition.embed(tokens[1:])
+            with FastLinears():
+                draft(hidden, following.to(self.device), Step.start(len(hidden), self.device))

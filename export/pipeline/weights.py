@@ -60,7 +60,7 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> N
         common = definition, WeightWriter(file, Layout.of(shapes, journal.formats)), journal.formats, device
         if settings.quant == "awq" and not journal.finished:
             parts: PlainParts = CalibratedParts(
-                *common, tokens=tokens, streams=_streams(source, tokens, journal, workspace)
+                *common, tokens=tokens, stream=_stream(source, tokens, journal, workspace)
             )
         else:
             parts = PlainParts(*common)
@@ -76,7 +76,7 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
     parts.writer.sync()
     done = (*journal.done, part)
     if isinstance(parts, CalibratedParts):
-        workspace.save(f"streams-{len(done)}", parts.streams)
+        workspace.save(f"stream-{len(done)}", parts.stream)
     journal = journal.model_copy(
         update={
             "done": done,
@@ -86,14 +86,14 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
         }
     )
     workspace.write_journal(journal)
-    workspace.discard(f"streams-{len(done) - 1}")
+    workspace.discard(f"stream-{len(done) - 1}")
     return journal
 
 
-def _streams(source: Source, tokens: Tensor, journal: Journal, workspace: Workspace) -> Tensor:
+def _stream(source: Source, tokens: Tensor, journal: Journal, workspace: Workspace) -> Tensor:
     if journal.done:
-        return workspace.load(f"streams-{len(journal.done)}")
-    return source.definition.embed(tokens.flatten()).unflatten(0, tokens.shape).repeat(2, 1, 1, 1)
+        return workspace.load(f"stream-{len(journal.done)}")
+    return source.definition.embed(tokens.flatten()).unflatten(0, tokens.shape)
 
 
 def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[str, JsonValue]:

@@ -111,7 +111,8 @@ def test_a_bundle_too_large_to_load_is_measured_layer_by_layer(small, tmp_path, 
     bundle = build(small, tmp_path / "streamed", quant="rtn")
     assert bundle.manifest.build["check"]["scores"]["kl"] == pytest.approx(loaded["scores"]["kl"], rel=0.1)
     assert "too large" in summary(bundle)
-    assert Model.load(bundle.folder, "cpu", context=256).logits(TEXT).shape == (len(TEXT), 288)
+    recorded = [json.loads((tmp_path / name / "selftest.json").read_bytes()) for name in ("loaded", "streamed")]
+    torch.testing.assert_close(*(torch.tensor(each["logits"]) for each in recorded), atol=0.01, rtol=0)
 
 
 def test_a_base_model_calibrates_on_chats_as_plain_text(small, tmp_path):

@@ -34,9 +34,9 @@ def correlated(tokens, columns):
     return torch.randn(tokens, 8) @ torch.randn(8, columns) + 0.3 * torch.randn(tokens, columns)
 
 
-def moments_of(x, y=None):
+def moments_of(x):
     moments = Moments(x.shape[1], "cpu")
-    moments.add(x, y)
+    moments.add(x)
     return moments
 
 
@@ -69,16 +69,16 @@ class Toy(nn.Module):
 def calibrated(layer, x, form):
     layer = copy.deepcopy(layer)
     calibration = LayerCalibration(layer)
-    calibration.observe(layer, x, x)
+    with calibration.observing():
+        layer(x)
     return layer, list(calibration.quantize(dict.fromkeys(quantized_linears(layer), form)))
 
 
 def test_moments_match_their_definition_across_panels():
-    x, y = torch.randn(2, 40, 1100)
-    moments = moments_of(x[:25], y[:25])
-    moments.add(x[25:], y[25:])
+    x = torch.randn(40, 1100)
+    moments = moments_of(x[:25])
+    moments.add(x[25:])
     torch.testing.assert_close(moments.second, x.T @ x, atol=1e-3, rtol=0)
-    torch.testing.assert_close(moments.drift, x.T @ (y - x), atol=1e-3, rtol=0)
 
 
 def test_fast_linears_compute_what_plain_ones_do():
@@ -108,7 +108,7 @@ def test_feedback_gives_the_codes_of_gptq_with_an_explicit_inverse():
     matrix = rounder.quantize(weight)
 
     second = x.T @ x
-    inverse = torch.linalg.inv(second + feedback.damping(second.diagonal()).diag())
+    inverse = torch.linalg.inv(second + feedback.damping(second.diagonal()) * torch.eye(96))
     work, expected = weight.double(), torch.empty(12, 96, dtype=torch.float64)
     for j in rounder.order.tolist():
         scale, zero = matrix.scales[:, j // 32].double(), matrix.zeros[:, j // 32].double()
@@ -132,16 +132,6 @@ def test_dead_channels_and_singular_moments_leave_the_weights_close(columns, tok
     assert found[0].abs().max() < 1e-6
     scales = search_scales([(weight, form)], moments)
     assert ((scales >= 1 / LARGEST_SCALE) & (scales <= LARGEST_SCALE)).all()
-
-
-def test_a_matrix_makes_up_for_the_error_of_earlier_layers():
-    reference, weight = torch.randn(2048, 64), torch.randn(32, 64)
-    x = reference @ (torch.eye(64) + 0.03 * torch.randn(64, 64))
-
-    def error(moments):
-        return (x @ ErrorFeedback(moments, FORM).quantize(weight).dequantize().T - reference @ weight.T).square().sum()
-
-    assert error(moments_of(x, reference)) < 0.6 * error(moments_of(x))
 
 
 @pytest.mark.parametrize("zeros", [True, False])

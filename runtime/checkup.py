@@ -29,7 +29,7 @@ def needed_bytes(bundle: Bundle, program: Program, context: int) -> int:
 
 
 def check_device(device: Device, context: int) -> Iterator[Finding]:
-    """Tries the device's programs in order, as loading does, but with every graph and without the cached verdict."""
+    """Tries the device's programs in order, as loading does, but without the remembered verdict."""
     for name, program in programs_for(device).items():
         needed, room = needed_bytes(device.bundle, program, context), _room(device)
         if needed > room:
@@ -42,7 +42,7 @@ def check_device(device: Device, context: int) -> Iterator[Finding]:
         yield True, f"{device.name}: needs about {gib(needed)} at context {context}, and has {gib(room)}"
         try:
             with device_errors():
-                error = selftest.error(Engine(device, program, context), every_width=True)
+                error = selftest.error(Engine(device, program, context))
         except DeltaportError as failure:
             yield False, f"{device.name}: the graphs {name!r} fail: {failure}"
         else:

@@ -58,16 +58,15 @@ class Engine:
         widths = self.program.widths
         return min(tokens, next((width for width in widths if width > 1 and tokens <= 3 * width), widths[-1]))
 
-    def read(self, tokens: Sequence[int], position: int, width: int | None = None) -> None:
-        """Advances the state over tokens that fit one call, by default of the narrowest graph."""
-        self.try_out(tokens, position, width)
+    def read(self, tokens: Sequence[int], position: int) -> None:
+        """Advances the state over tokens that fit one call."""
+        self.try_out(tokens, position)
         self.keep(len(tokens))
 
-    def try_out(self, tokens: Sequence[int], position: int, width: int | None = None) -> None:
+    def try_out(self, tokens: Sequence[int], position: int) -> None:
         """Computes the hidden states of tokens. `keep` must follow."""
-        self.reserve(position, position + len(tokens))
-        self._width = width if width and self.device.static else self.width_for(len(tokens))
-        self._count, self._draft_position = len(tokens), position
+        self._width, self._count, self._draft_position = self.width_for(len(tokens)), len(tokens), position
+        self.reserve(position, max(position + len(tokens), self._width))  # DirectML scatters no more rows than fit
         self._run("body", self._width, self._feed(tokens, position, self._width))
 
     def keep(self, tokens: int) -> None:
@@ -117,7 +116,7 @@ class Engine:
 
     def reserve(self, kept: int, needed: int, shrink: bool = False) -> None:
         """Makes room in the caches for `needed` tokens, keeping the first `kept`."""
-        capacity = min(self.context, max(FIRST_CAPACITY, 1 << (needed - 1).bit_length()))
+        capacity = min(max(self.context, needed), max(FIRST_CAPACITY, 1 << (needed - 1).bit_length()))
         if not self.cache_names or not (capacity > self.capacity or (shrink and 4 * capacity <= self.capacity)):
             return
         fresh = {"slots": self.device.allocate(np.arange(capacity + _SPARE, dtype=np.int32))}

@@ -32,21 +32,23 @@ class Kernel:
 
 
 def gather_partial_views(model: onnx.ModelProto) -> None:
-    """Replaces each `Slice`, and each `Split` that is only partly read, with `Gather`, which costs the same.
+    """Replaces with `Gather` each `Slice`, and each `Split` that is only partly read or that feeds an `Add`.
 
-    DirectML's graph compiler fails (80070057) on a partial view between two elementwise operators.
+    DirectML's graph compiler fails (80070057) on a partial view between two elementwise operators. And when it fuses
+    an `Add` into a matrix product, it silently misreads an addend that is a view.
     """
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     shapes = {info.name: info.type.tensor_type.shape.dim for info in (*graph.input, *graph.value_info, *graph.output)}
     read = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
+    added = {name for node in graph.node if node.op_type == "Add" for name in node.input}
     nodes = []
     for node in graph.node:
         views: list[tuple[str, Sequence[int]]] = []
         if node.op_type == "Slice":
             start, end, axis, step = (numpy_helper.to_array(constants[name]).item() for name in node.input[1:])
             views = [(node.output[0], range(shapes[node.input[0]][axis].dim_value)[start:end:step])]
-        elif node.op_type == "Split" and not read.issuperset(node.output):
+        elif node.op_type == "Split" and any(name in added or name not in read for name in node.output):
             axis, ends = node.attribute[0].i, [0, *numpy_helper.to_array(constants[node.input[1]]).cumsum()]
             views = [(name, range(*ends[i : i + 2])) for i, name in enumerate(node.output) if name in read]
         if not views or any(not 0 < len(indices) <= _LONGEST_GATHER for _, indices in views):
@@ -138,6 +140,8 @@ def _usage_faults(
             yield "takes no bias and no group index"
         case "MatMulNBits" if options["bits"] == 8 and node.input[3:] and options["K"] // options["block_size"] % 2:
             yield "misreads 8-bit zero points with an odd number of blocks"
+        case "Add" if any(name in makers and makers[name].op_type == "Split" for name in node.input):
+            yield "misreads a part of a Split, if it is fused into a product"
         case op if op in _ELEMENTWISE and any(_slices_elementwise(makers.get(name), makers) for name in node.input):
             yield "of a slice of an elementwise result fails in the graph compiler"
 

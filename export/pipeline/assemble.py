@@ -80,9 +80,9 @@ def assemble(source: Source, settings: Settings, workspace: Workspace) -> None:
     workspace.publish()
 
 
-def _logits(model: StoredModel, tokens: list[int]) -> np.ndarray:
+def _logits(model: StoredModel, tokens: list[int], positions: list[int]) -> np.ndarray:
     (states,) = model.last_states([torch.tensor(tokens)], "Recording the self-test")
-    return model.logits(states).cpu().numpy()
+    return model.logits(states[positions]).cpu().numpy()
 
 
 def _check(source: Source, windows: Tensor, reference: FloatModel, built: Bundle | StoredModel) -> Check:

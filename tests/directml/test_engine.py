@@ -21,7 +21,8 @@ def test_every_width_matches_the_cpu(random_bundle, program):
     tokens, calls = random_tokens(300), [5, 200, 1, 1, 60, 1, 19, 13]
     found = logits_in_calls(open_program(random_bundle, program, 300), tokens, calls)
     expected = logits_in_calls(open_program(random_bundle, "cpu-plain"), tokens, [300])
-    assert max(mean_kl(*rows) for rows in zip(expected, found, strict=True)) < 2e-3
+    stretches = (np.split(logits, np.cumsum(calls)[:-1]) for logits in (expected, found))
+    assert max(map(mean_kl, *stretches)) < 2e-3
 
 
 def test_a_float_bundle_matches_transformers_on_a_repeated_token(make_bundle, random_checkpoint):

@@ -33,6 +33,17 @@ def test_a_partial_view_between_elementwise_operators_fails_until_it_is_a_gather
     np.testing.assert_allclose(run(model, DML, x=noise(4, 8)), np.exp(noise(4, 8))[1:], rtol=1e-5)
 
 
+def test_a_fused_addition_misreads_a_split_until_it_is_a_gather():
+    model = graph(
+        "(float[4,2,64,32] x, float[4,1,64,64] a) => (float[4,1,64,32] y) <int64[2] sizes = {1, 1}> "
+        "{ first, second = Split<axis=1>(x, sizes) product = MatMul(a, first) y = Add(product, second) }"
+    )
+    feeds = {"x": noise(4, 2, 64, 32), "a": noise(4, 1, 64, 64)}
+    assert not np.allclose(run(model, DML, **feeds), run(model, CPU, **feeds), atol=0.1)
+    gather_partial_views(model)
+    np.testing.assert_allclose(run(model, DML, **feeds), run(model, CPU, **feeds), atol=1e-3)
+
+
 def test_the_float16_norm_is_wrong_on_large_activations():
     model = graph("(float16[1,512] x, float16[512] w) => (float16[1,512] y) { y = SimplifiedLayerNormalization(x, w) }")
     feeds = {"x": (2000 * noise(1, 512)).astype(np.float16), "w": np.ones(512, np.float16)}

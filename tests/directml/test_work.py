@@ -58,11 +58,11 @@ def test_a_large_context_costs_nothing_until_used_and_conversations_allocate_not
     for context in (2048, 32768):
         with gpu_work() as work:
             decoder = open_program(random_bundle, "dml", context)
-            for first in range(3):
+            for first in range(4):
                 list(decoder.generate([first, 2, 3], Sampling(0), 3, marks={1}))
-        costs.append(work)
+        costs.append((work["dispatches"], work["allocated_bytes"], work["copied_bytes"]))
     assert costs[0] == costs[1]
     with gpu_work() as work:
-        for first in range(20):
+        for first in range(4, 24):
             list(decoder.generate([first, 2, 3], Sampling(0), 3, marks={1}))
     assert work["allocated_bytes"] == 0

@@ -71,6 +71,7 @@ REFUSED = {
     "whole blocks": ("float[1,48] x", product(columns=48)),
     "no bias": ("float[1,64] x", product(inputs="x, w, s, z, g, b")),
     "odd number of blocks": ("float[1,96] x", product(8, 96, "x, w, s, z")),
+    "part of a Split": ("float[4] x", "a, b = Split(x) y = Add(a, b)"),
     "slice of an elementwise": ("float[4] x", "a = Exp(x) b = Slice(a, one, one) y = Exp(b)"),
 }
 

@@ -14,8 +14,6 @@ from quantize.formats import Format, QuantizedMatrix
 from quantize.moments import Moments
 from quantize.rounding import fit_grid, storable
 
-DAMPING = 0.3
-"""The share of the median variance that is added to every channel's. A few huge channels would swamp a mean."""
 SPANS = (1.15, 1.1, 1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8)
 """The grids to try, as shares of a block's range. One that is too wide can still happen to fit well."""
 CPU_ROWS, GPU_ROWS = 2048, 32768
@@ -28,7 +26,7 @@ class ErrorFeedback:
     def __init__(self, moments: Moments, form: Format) -> None:
         self.form = form
         self.order = _loudest_first(form.pad(moments.second.diagonal()), form.block)
-        self.factor = _factor(moments.second, self.order)
+        self.factor = _factor(moments.second, self.order, moments.damping)
 
     def quantize(self, weight: Tensor) -> QuantizedMatrix:
         """Quantizes (rows, columns)."""
@@ -89,21 +87,14 @@ def _loudest_first(variances: Tensor, block: int) -> Tensor:
     return (blocks[:, None] * block + within[blocks]).flatten()
 
 
-def damping(variances: Tensor) -> float:
-    """What is added to each channel's variance, so that feedback trusts the calibration text only so far."""
-    typical = variances.median().item() or variances.mean().item() or 1.0
-    return DAMPING * typical
-
-
-def _factor(second: Tensor, order: Tensor) -> Tensor:
+def _factor(second: Tensor, order: Tensor, damping: float) -> Tensor:
     """The upper triangular R for which R R^T is the damped second moment, padded to whole blocks and in `order`."""
     if missing := len(order) - len(second):
         second = F.pad(second, (0, missing, 0, missing))
     backwards = order.flip(0)
-    added = damping(second.diagonal())
     for boost in (1, 10, 100, 1000):  # rounding in float32 can leave a singular moment slightly indefinite
         lower = second[backwards[:, None], backwards].T  # LAPACK works in place on a column-major matrix
-        lower.diagonal().add_(added * boost)
+        lower.diagonal().add_(damping * boost)
         failed = torch.empty((), dtype=torch.int32, device=second.device)
         torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed:

@@ -7,6 +7,7 @@ from quantize.errors import QuantizationError
 from quantize.products import linear
 
 PANEL = 512
+DAMPING = 0.3
 
 
 class Moments:
@@ -34,6 +35,15 @@ class Moments:
                 self._second[start : start + PANEL, :start] = self._second[:start, start : start + PANEL].T
             self._mirrored = True
         return self._second
+
+    @property
+    def damping(self) -> float:
+        """What a search adds to each channel's variance, since later text will use channels that this one left quiet.
+
+        It follows the median variance, because a few huge channels would swamp the mean.
+        """
+        variances = self.second.diagonal()
+        return DAMPING * (variances.median().item() or variances.mean().item() or 1.0)
 
     def rescale(self, scales: Tensor) -> None:
         """Follows a division of the input by `scales` (columns,)."""

@@ -23,13 +23,14 @@ def search_scales(samples: Sequence[tuple[Tensor, Format]], moments: Moments, ch
     """
     if channels is None:
         channels = torch.arange(len(moments.second), device=moments.second.device)
-    activations = _log_size(moments.second.diagonal(), channels)
+    variances = moments.second.diagonal() + moments.damping
+    activations = _log_size(variances, channels)
     weights = _log_size(torch.cat([rows for rows, _ in samples]).square().mean(0), channels)
 
     def error(scales: Tensor) -> float:
         by_column = scales[channels]
         errors = [round_to_nearest(rows * by_column, form).dequantize() / by_column - rows for rows, form in samples]
-        return moments.energy(torch.cat(errors)).sum().item()
+        return (torch.cat(errors).square().sum(0) @ variances).item()
 
     candidates = ((exponent * (activations - weights)).exp() for exponent in EXPONENTS)
     return min((scales.clamp(1 / LARGEST_SCALE, LARGEST_SCALE) for scales in candidates), key=error)

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from quantize import feedback
 from quantize.budget import LADDER
 from quantize.errors import QuantizationError
 from quantize.feedback import ErrorFeedback
@@ -104,11 +103,12 @@ def test_feedback_beats_rounding_on_tokens_that_it_never_saw(form):
 
 def test_feedback_gives_the_codes_of_gptq_with_an_explicit_inverse():
     x, weight = correlated(256, 96).double(), torch.randn(12, 96)
-    rounder = ErrorFeedback(moments_of(x.float()), FORM)
+    moments = moments_of(x.float())
+    rounder = ErrorFeedback(moments, FORM)
     matrix = rounder.quantize(weight)
 
     second = x.T @ x
-    inverse = torch.linalg.inv(second + feedback.damping(second.diagonal()) * torch.eye(96))
+    inverse = torch.linalg.inv(second + moments.damping * torch.eye(96))
     work, expected = weight.double(), torch.empty(12, 96, dtype=torch.float64)
     for j in rounder.order.tolist():
         scale, zero = matrix.scales[:, j // 32].double(), matrix.zeros[:, j // 32].double()

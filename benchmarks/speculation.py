@@ -2,7 +2,7 @@
 
     python benchmarks/speculation.py DIR [--provider dml]
 
-The prompts are model-written. Greedy replies are timed from their first token, after one reply to warm up.
+The prompts are model-written. Replies are greedy unless the task says otherwise, and timed from their first token.
 """
 
 import argparse
@@ -19,11 +19,13 @@ PASSAGE = (
 )
 TASKS = {
     "questions": ["What is lantern?", "Define glacier.", "What is harpsichord?", "What is meadow?", "Define orchard."],
+    "echo": ["Repeat: a green kite above the old stone bridge", "Repeat: three small cups on a long wooden table"],
     "code": ["def parse_args(argv):\n", "class Queue:\n    def __init__(self", "import os\nimport sys\n\n\ndef main("],
     "prose": ["This module provides", "The committee decided that", "A context manager is"],
+    "sampled prose": ["The river rises", "This function returns", "An instrument that"],
     "rewrite": [f"Repeat: {PASSAGE}", f"Rewrite this text, changing only Tuesday to Friday:\n\n{PASSAGE}"],
 }
-COMPLETED = {"code", "prose"}
+COMPLETED = {"code", "prose", "sampled prose"}
 
 
 def run(model, task: str, speculator) -> tuple[float, list[int], int, int]:
@@ -33,7 +35,7 @@ def run(model, task: str, speculator) -> tuple[float, list[int], int, int]:
     for text in TASKS[task]:
         chat = [{"role": "user", "content": text}]
         prompt = model.tokenizer.encode(text) if task in COMPLETED else model.tokenizer.encode_chat(chat)
-        reply = model.generate(prompt, 96, temperature=0)
+        reply = model.generate(prompt, 96, temperature=0.7 if task.startswith("sampled") else 0, seed=0)
         next(reply)
         began = perf_counter()
         tokens += reply

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, TOKENIZER, TEMPLATE = "manifest.json", "weights.bin", "tokenizer.json", "chat_template.jinja"
 ALIGNMENT = 64
 """Every tensor starts at a multiple of this many bytes."""
-VERIFY_WIDTH = 8
+VERIFY_WIDTH = 16
 """The most tokens that one call can verify and partly take back."""
 CANDIDATES = 128
 """How many of the best logits a GPU's head graph picks from each row."""

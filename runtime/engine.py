@@ -15,7 +15,7 @@ from runtime.sampling import Scores
 
 FIRST_CAPACITY = 2048
 """Caches start with room for this many tokens, and double. A GPU call costs by their size, not by what is in use."""
-_SPARE = 8
+_SPARE = VERIFY_WIDTH
 """Further cache rows, which take the writes of padding tokens that pass the end."""
 _STATELESS = ("head", "guess")
 
@@ -54,9 +54,9 @@ class Engine:
     # The model
 
     def span(self, tokens: int) -> int:
-        """How many of `tokens` the next call should read: the narrowest graph that three calls would do with."""
+        """How many of `tokens` the next call should read: the narrowest graph that two calls would do with."""
         widths = self.program.widths
-        return min(tokens, next((width for width in widths if width > 1 and tokens <= 3 * width), widths[-1]))
+        return min(tokens, next((width for width in widths if width > 1 and tokens <= 2 * width), widths[-1]))
 
     def read(self, tokens: Sequence[int], position: int) -> None:
         """Advances the state over tokens that fit one call."""

@@ -27,7 +27,7 @@ TOLERANCE = 0.2
 
 _TEXT = "The ferry left at 7:45, and by noon the fog had lifted. Mara wrote in her log: def tide(hour): return 3"
 _PROBES = 32
-_STAGES = ((7,), (13, 4), (1, 1, 1, 1), (100, 4))
+_STAGES = ((7,), (17, 4), (1, 1, 1, 1), (96, 4))
 """Lengths of calls, which between them use each graph. A call after a long one shows what that left in the state."""
 
 

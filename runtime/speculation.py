@@ -117,8 +117,14 @@ class Speculator:
         for length, kind in enumerate(kinds, 1):
             chance *= self._chance(kind)
             expected += chance
-            times = self._seconds[self.engine.width_for(length + 1)]
-            cost = min(times) / self._plain if len(times) >= 2 else 1.2 + 0.2 * length
-            if expected - cost > best[1]:
-                best = length, expected - cost
+            if (gain := expected - self._cost(self.engine.width_for(length + 1), length)) > best[1]:
+                best = length, gain
         return best
+
+    def _cost(self, width: int, guesses: int) -> float:
+        """What a call of this width measured, or else a straight line through the nearest that did."""
+        measured = [known for known, times in self._seconds.items() if known > 1 and len(times) >= 2]
+        if not measured:
+            return 1.2 + 0.2 * guesses
+        nearest = min(measured, key=lambda known: abs(known - width))
+        return 1 + (min(self._seconds[nearest]) / self._plain - 1) * (width - 1) / (nearest - 1)

@@ -19,6 +19,8 @@ from runtime.bundle import VERIFY_WIDTH
 def _rms_norm(t: Tracer, x: Tensor, weight: Tensor, eps: float) -> Any:
     if "rms_norm" not in t.target.fused:
         return NotImplemented
+    if weight.ndim > 1 and not t.target.static:  # the CPU kernel is slow with a weight for each head
+        return ops.rms_norm(x, torch.ones(x.shape[-1]), eps) * weight
     x = x.float()
     return t.emit("SimplifiedLayerNormalization", x, weight, like=x, axis=-1, epsilon=eps, stash_type=1)
 

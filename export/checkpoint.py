@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -14,6 +15,7 @@ from runtime.errors import DeltaportError
 
 INDEX = "model.safetensors.index.json"
 HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+", re.ASCII)
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Entry:
     file: Path
     shape: tuple[int, ...]
     dtype: str
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,11 @@ class Checkpoint:
 
     def rows(self, name: str, which: slice | Tensor = slice(None)) -> Tensor:
         """Copies rows of a tensor as float32. The file is mapped only meanwhile, so nothing else stays in memory."""
-        with safe_open(self.entries[name].file, "pt") as file:
-            stored = torch.atleast_1d(file.get_tensor(name))
-            rows = stored[which.cpu() if isinstance(which, Tensor) else which].to(torch.float32, copy=True)
+        entry = self.entries[name]  # not through `safe_open`, which would parse the header again for every expert
+        dtype = DTYPES[entry.dtype]
+        mapped = np.memmap(entry.file, f"<i{dtype.itemsize}", "c", entry.offset, entry.shape or (1,))
+        stored = torch.from_numpy(mapped).view(dtype)
+        rows = stored[which.cpu() if isinstance(which, Tensor) else which].to(torch.float32, copy=True)
         if not rows.sum().isfinite():
             raise DeltaportError(f"tensor {name} in {self.entries[name].file.name} holds NaN or infinite values")
         return rows
@@ -122,9 +127,13 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _entries(path: Path) -> dict[str, Entry]:
     try:
-        with safe_open(path, "pt") as file:
-            headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: Entry(path, tuple(h.get_shape()), h.get_dtype()) for name, h in headers.items()}
+        with safe_open(path, "pt") as checked, path.open("rb") as raw:
+            header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+            fields = {name: header[name] for name in checked.keys()}  # noqa: SIM118
+            return {
+                n: Entry(path, tuple(f["shape"]), f["dtype"], raw.tell() + f["data_offsets"][0])
+                for n, f in fields.items()
+            }
     except SafetensorError as error:
         with path.open("rb") as raw:
             if raw.read(23) == b"version https://git-lfs":

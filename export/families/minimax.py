@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from export.config import AttentionConfig, LayerTypes, Size
 from export.definition import Definition, Weights
@@ -24,7 +24,7 @@ from export.layers import (
 
 
 class MiniMaxConfig(AttentionConfig):
-    unused = AttentionConfig.unused | {"block_size", "router_jitter_noise"}
+    unused = AttentionConfig.unused | {"block_size", "router_jitter_noise", "shared_moe_mode"}
     rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 1e6, "partial_rotary_factor": 1.0}
 
     layer_types: LayerTypes
@@ -43,6 +43,14 @@ class MiniMaxConfig(AttentionConfig):
     linear_attn_beta_factor: float = 1.0
     mlp_alpha_factor: float = 1.0
     mlp_beta_factor: float = 1.0
+    postnorm: Literal[True] = True
+    shared_intermediate_size: Literal[0] = 0
+    rotary_dim: Size | None = None
+    """How many channels of a head are rotated. transformers ignores this key, and rotates them all."""
+
+    @property
+    def frequencies(self) -> Tensor:
+        return self.rope_parameters.frequencies(min(self.rotary_dim or self.head_size, self.head_size))
 
 
 class MiniMax(Definition[MiniMaxConfig]):

@@ -1,8 +1,11 @@
 """Lowerings of routed experts. DirectML cannot branch, so it gathers weights. The CPU branches to each expert."""
 
+import math
+
 import torch
 import torch.nn.functional as F
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, compose, helper, numpy_helper
+from onnx import GraphProto, TensorProto, ValueInfoProto, compose
+from onnx.helper import make_graph, make_node, make_tensor, make_tensor_value_info
 from torch import Tensor
 
 from export.graphs.builder import Subgraph
@@ -12,10 +15,12 @@ from export.layers import Experts
 
 SLAB_WEIGHTS = 2**27
 """DirectML copies and unpacks the experts that it multiplies together, so it takes this many weights at a time."""
+FAN_OUT = 16
+"""Branches in each level of the CPU's tree. Loading time doubles with each level, and a call tests each branch."""
 
 
 def route(t: Tracer, experts: Experts, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    return (_gathered if t.target.static else _looped)(t, experts, x, chosen, shares)
+    return (_gathered if t.target.static else _branched)(t, experts, x, chosen, shares)
 
 
 # DirectML
@@ -70,69 +75,52 @@ def _down(t: Tracer, experts: Experts, inner: Tensor, ids: Tensor) -> Tensor:
 # The CPU
 
 
-def _looped(t: Tracer, experts: Experts, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """Sorts the tokens by expert, and runs each expert that has any once.
+def _branched(t: Tracer, experts: Experts, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """Sorts the tokens by expert, and runs each expert that has any once, in a branch of its own.
 
     The CPU's fast kernel takes only constant weights, which it repacks at load. On gathered ones it is 50 times slower.
     """
-    active, hidden = chosen.shape[1], x.shape[1]
-    flat = chosen.flatten()
-    integers, size = Spec((TOKENS,), torch.int64), t.emit("Shape", flat, like=Spec((1,), torch.int64))
+    active, hidden, flat = chosen.shape[1], x.shape[1], chosen.flatten()
+    size = t.emit("Shape", flat, like=Spec((1,), torch.int64))
 
     def argsort(keys: Tensor) -> Tensor:
         return t.emit("TopK", keys, size, like=[keys, keys], largest=0)[1]
 
     order = argsort(flat)
-    ids, _, _, counts = t.emit("Unique", flat, like=[integers] * 4)
-    ends = counts.cumsum(0)[:, None]
     tokens = t.emit("Div", order, active, like=order)
-    reads = [t.name(each) for each in (x, ids, ends - counts[:, None], ends, tokens)]
-    body = Subgraph(_loop_body(_switch(_leaves(t, experts)), *reads), reads)
-    # `like` cannot describe a sequence, but ONNX Runtime infers the types of a CPU graph anew.
-    nothing, trips = t.emit("SequenceEmpty", like=x), t.emit("Size", ids, like=Spec((), torch.int64))
-    pieces = t.emit("Loop", trips, None, nothing, like=x, body=body)
-    outputs = t.emit("ConcatFromSequence", pieces, like=Spec((len(flat), hidden), x.dtype), axis=0)
+    bounds = (flat < torch.arange(experts.count + 1)[:, None]).sum([1])  # expert i has tokens[bounds[i]:bounds[i + 1]]
+    reads = [t.name(each) for each in (x, tokens, bounds)]
+    tree = _tree(_leaves(t, experts, *reads), range(experts.count), t.name(bounds), nothing := _nothing(hidden))
+    branches = {"then_branch": Subgraph(tree, reads), "else_branch": Subgraph(nothing, [])}
+    outputs = t.emit("If", size > 0, like=Spec((len(flat), hidden), x.dtype), **branches)
     return (shares[:, None] @ outputs.index_select(0, argsort(order)).view(-1, active, hidden)).flatten(1)
 
 
-def _loop_body(switch: GraphProto, x: str, ids: str, starts: str, ends: str, tokens: str) -> GraphProto:
-    """Appends the outputs of one expert for its tokens to a sequence."""
+def _tree(leaves: list[GraphProto], ids: range, bounds: str, nothing: GraphProto, name: str = "tree") -> GraphProto:
+    """Joins the outputs of the experts `ids`, skipping each group of them that has no tokens."""
+    if len(ids) == 1:
+        return leaves[ids[0]]
+    step = math.ceil(len(ids) / FAN_OUT)
+    groups = [ids[start : start + step] for start in range(0, len(ids), step)]
+    flags, parts = ([f"{name}.{kind}.{index}" for index in range(len(groups))] for kind in ("flag", "part"))
+    branches = (_tree(leaves, group, bounds, nothing, f"{name}.sub") for group in groups)
     nodes = [
-        helper.make_node("Gather", [ids, "trip"], ["id"]),
-        helper.make_node("Gather", [starts, "trip"], ["start"]),
-        helper.make_node("Gather", [ends, "trip"], ["end"]),
-        helper.make_node("Slice", [tokens, "start", "end"], ["rows"]),
-        helper.make_node("Gather", [x, "rows"], ["expert.x"]),
-        *switch.node,
-        helper.make_node("SequenceInsert", ["pieces", switch.output[0].name], ["more_pieces"]),
-        helper.make_node("Identity", ["going"], ["still_going"]),
+        make_node("Gather", [bounds, f"{name}.first"], [f"{name}.start"]),
+        make_node("Gather", [bounds, f"{name}.last"], [f"{name}.end"]),
+        make_node("Less", [f"{name}.start", f"{name}.end"], [f"{name}.busy"]),
+        make_node("Split", [f"{name}.busy"], flags),
+        *(
+            make_node("If", [flag], [part], then_branch=branch, else_branch=nothing)
+            for flag, part, branch in zip(flags, parts, branches, strict=True)
+        ),
+        make_node("Concat", parts, [name], axis=0),
     ]
-    trip, going, still_going = (
-        helper.make_tensor_value_info(name, TensorProto.INT64 if name == "trip" else TensorProto.BOOL, ())
-        for name in ("trip", "going", "still_going")
-    )
-    pieces, more = (
-        helper.make_tensor_sequence_value_info(n, TensorProto.FLOAT, None) for n in ("pieces", "more_pieces")
-    )
-    return helper.make_graph(nodes, "experts", [trip, going, pieces], [still_going, more], switch.initializer)
+    edges = {f"{name}.first": [group.start for group in groups], f"{name}.last": [group.stop for group in groups]}
+    return make_graph(nodes, name, [], [_rows(name)], _integers(edges))
 
 
-def _switch(leaves: list[GraphProto], first: int = 0) -> GraphProto:
-    """A binary tree of `If` nodes, which runs the leaf whose number is `id`."""
-    if len(leaves) == 1:
-        return leaves[0]
-    half, name = len(leaves) // 2, f"switch.{len(leaves)}"
-    branches = {"then_branch": _switch(leaves[:half], first), "else_branch": _switch(leaves[half:], first + half)}
-    nodes: list[NodeProto] = [
-        helper.make_node("Less", ["id", f"{name}.middle"], [f"{name}.below"]),
-        helper.make_node("If", [f"{name}.below"], [name], **branches),
-    ]
-    middle = numpy_helper.from_array(torch.tensor(first + half).numpy(), f"{name}.middle")
-    return helper.make_graph(nodes, name, [], [ValueInfoProto(name=name)], [middle])
-
-
-def _leaves(t: Tracer, experts: Experts) -> list[GraphProto]:
-    """A graph from `expert.x` to `expert.y` for each expert. They differ only in where their weights lie."""
+def _leaves(t: Tracer, experts: Experts, x: str, tokens: str, bounds: str) -> list[GraphProto]:
+    """For each expert, a graph that picks its rows of `x` and runs them. It is traced once, and then moved along."""
     stacks = experts.up.weight, experts.down.weight
     names = [t.name(p.codes).removesuffix(".codes") if (p := t.packed(stack)) else t.name(stack) for stack in stacks]
     firsts = {
@@ -147,14 +135,35 @@ def _leaves(t: Tracer, experts: Experts) -> list[GraphProto]:
         )
         y = F.linear(experts.activation(F.linear(tracer.input("x", (TOKENS, up.shape[1])), up)), down)
     first = compose.add_prefix_graph(tracer.builder.cut({"y": tracer.name(y)}).graph, "expert.")
-    del first.input[:], first.value_info[:]
-    first.output[0].ClearField("type")
+    nodes = [
+        make_node("Gather", [bounds, "expert.first"], ["expert.start"]),
+        make_node("Gather", [bounds, "expert.last"], ["expert.end"]),
+        make_node("Slice", [tokens, "expert.start", "expert.end"], ["expert.tokens"]),
+        make_node("Gather", [x, "expert.tokens"], ["expert.x"]),
+        *first.node,
+    ]
 
-    leaves = [GraphProto() for _ in range(experts.count)]
-    for index, leaf in enumerate(leaves):
-        leaf.CopyFrom(first)
-        for tensor in leaf.initializer:
+    def leaf(index: int) -> GraphProto:
+        edges = _integers({"expert.first": [index], "expert.last": [index + 1]})
+        graph = make_graph(nodes, "expert", [], [_rows("expert.y")], [*edges, *first.initializer])
+        for tensor in graph.initializer:
             if stored := firsts.get(tensor.name.removeprefix("expert.")):
                 offset = next(entry for entry in tensor.external_data if entry.key == "offset")
                 offset.value = str(stored.offset + index * stored.nbytes)
-    return leaves
+        return graph
+
+    return [leaf(index) for index in range(experts.count)]
+
+
+def _nothing(hidden: int) -> GraphProto:
+    return make_graph(
+        [], "nothing", [], [_rows("nothing")], [make_tensor("nothing", TensorProto.FLOAT, (0, hidden), [])]
+    )
+
+
+def _rows(name: str) -> ValueInfoProto:
+    return make_tensor_value_info(name, TensorProto.FLOAT, None)
+
+
+def _integers(named: dict[str, list[int]]) -> list[TensorProto]:
+    return [make_tensor(name, TensorProto.INT64, (len(values),), values) for name, values in named.items()]

@@ -32,8 +32,7 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
 
             run_workflow(checkpoint.folder, workspace.output, settings)
         else:
-            write_weights(source, settings, workspace)
-            assemble(source, settings, workspace)
+            assemble(source, settings, workspace, key=write_weights(source, settings, workspace))
     return Bundle.open(workspace.output)
 
 
@@ -58,7 +57,7 @@ def summary(bundle: Bundle) -> str:
                 "That was measured layer by layer, without a sample reply: the bundle is too large for a build to load"
             )
         else:
-            lines += [f"> {check.prompt}", check.reply]
+            lines += [f"> {check.prompt}", "".join(letter if letter.isprintable() else " " for letter in check.reply)]
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return "\n".join([*lines, "", f"Chat with it: python -m runtime.chat {quote([str(folder)])}"])
 

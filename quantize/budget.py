@@ -37,7 +37,8 @@ def allocate(
     This is a multiple-choice knapsack, solved by dynamic programming over the bytes beyond the smallest formats.
     """
     least = {name: min(options.values()) for name, options in sizes.items()}
-    spare = min(budget, sum(max(options.values()) for options in sizes.values()) * 2) - sum(least.values())
+    plenty = 2 * sum(max(options.values()) for options in sizes.values())  # any more would only coarsen the units
+    spare = min(budget, plenty) - sum(least.values())
     unit = spare // UNITS + 1
     totals = np.zeros(spare // unit + 1)  # the least cost of the matrices so far, for each number of units
     picks = []

@@ -15,7 +15,7 @@ Messages = list[dict[str, Any]]
 Document = str | Messages
 
 TEXTS = Path(__file__).with_name("texts")
-LARGEST_FILE = 64 * 2**20
+LARGEST_FILE, LONGEST_CHAT = 64 * 2**20, 2**20
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
 
 
@@ -43,6 +43,8 @@ def _parse_line(line: str, place: str) -> Document:
         raise TextError(f"{place} is not JSON ({reason}). JSON Lines has one whole object on each line") from None
     match record:
         case {"messages": [_, *_] as messages} if all(isinstance(each, dict) and "role" in each for each in messages):
+            if len(line) > LONGEST_CHAT:  # unlike a text, a chat cannot be tokenized in pieces
+                raise TextError(f"{place} is a chat of more than {LONGEST_CHAT:,} characters, which is the limit")
             return list(messages)
         case {"text": str(text)}:
             return text

@@ -19,9 +19,6 @@ class Format:
     block: Literal[16, 32, 64, 128, 256]
     zeros: bool
 
-    def __str__(self) -> str:
-        return f"{self.bits}-bit, blocks of {self.block}" + (", zero points" if self.zeros else "")
-
     @property
     def top(self) -> int:
         """The largest code."""

@@ -1,5 +1,6 @@
 """The second stage of a build: graphs and a manifest around the weights, a check, and the rename."""
 
+import gc
 import logging
 from functools import partial
 
@@ -41,10 +42,11 @@ class Check(Record):
 
 
 @torch.no_grad()
-def assemble(source: Source, settings: Settings, workspace: Workspace) -> None:
+def assemble(source: Source, settings: Settings, workspace: Workspace, key: str) -> None:
+    """Finishes the work for which `write_weights` returned `key`."""
     definition, folder, journal = source.definition, workspace.staged, workspace.read_journal()
-    if journal is None or not journal.finished:
-        raise DeltaportError(f"{workspace.folder} holds no finished weights")
+    if journal is None or (journal.key, list(journal.done)) != (key, definition.parts):
+        raise DeltaportError(f"another build has changed the work in {workspace.folder}")
     workspace.unstage()
     log.info("Writing the graphs")
     layout = Layout.of(Shapes.of(definition), journal.formats)
@@ -77,6 +79,7 @@ def assemble(source: Source, settings: Settings, workspace: Workspace) -> None:
         windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
         check = _check(source, windows, FloatModel(definition, device), stored or bundle)
         workspace.write_manifest(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
+    gc.collect()  # Windows renames no folder in which a file is still mapped
     workspace.publish()
 
 

@@ -67,6 +67,8 @@ class Estimate:
                 # The moments, twice if sensitivity is measured, and two more of the widest while it is factored.
                 moments = (1 + bool(priced)) * sum(squares) + 2 * max(squares, default=0) if tokens else 0
                 memory = max(memory, 4 * max(2 * floats, floats + moments))  # loading merges copies of the matrices
+        if priced:  # one window's probabilities over the whole table, with their running sums and squares
+            memory = max(memory, 3 * 4 * WINDOW * definition.table_rows)
         streams = 8 * tokens * definition.hidden
         traffic = 2 * streams * bool(shapes.stacks)
         disk = nbytes + max(streams, 4 * priced * definition.hidden * definition.depth)

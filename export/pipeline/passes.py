@@ -24,7 +24,7 @@ from runtime.errors import DeltaportError
 
 @model_handler_registry("DeltaportModel")
 class DeltaportModel(OliveModelHandler):
-    """Its attributes are the `checkpoint`, and after the AWQ pass also the `output` folder and the `settings`."""
+    """Its attributes are the `checkpoint`, and after the AWQ pass also `output`, `settings` and `key`."""
 
     resource_keys: tuple[str, ...] = ()
 
@@ -59,11 +59,9 @@ class DeltaportAwq(Pass):
         settings = Settings.parse(**{name: getattr(config, name) for name in Settings.model_fields})
         source = Source.open(checkpoint, settings)
         with Workspace.claim(config.output) as workspace:
-            write_weights(source, settings, workspace)
-        folder = str(source.definition.checkpoint.folder)
-        return DeltaportModel(
-            {"checkpoint": folder, "output": str(workspace.output), "settings": settings.model_dump(mode="json")}
-        )
+            key = write_weights(source, settings, workspace)
+        places = {"checkpoint": str(source.definition.checkpoint.folder), "output": str(workspace.output)}
+        return DeltaportModel(places | {"settings": settings.model_dump(mode="json"), "key": key})
 
 
 class DeltaportOnnx(Pass):
@@ -81,5 +79,5 @@ class DeltaportOnnx(Pass):
         build = model.model_attributes
         settings = Settings.parse(**build["settings"])
         with Workspace.claim(build["output"]) as workspace:
-            assemble(Source.open(build["checkpoint"], settings), settings, workspace)
+            assemble(Source.open(build["checkpoint"], settings), settings, workspace, build["key"])
         return DeltaportModel(build)

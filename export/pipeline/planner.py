@@ -54,12 +54,13 @@ class Planner:
             costs = self._costs(tokens[:: max(1, len(tokens) // SENSITIVITY_WINDOWS)][:SENSITIVITY_WINDOWS], workspace)
         except QuantizationError as error:
             raise DeltaportError(f"cannot measure the model's sensitivity: {error}") from None
-        while True:  # the graphs' size depends a little on the formats
+        while limit - overhead >= self._payload(self.smallest):  # the graphs' size depends a little on the formats
             formats = allocate(self.sizes, costs, limit - overhead)
             needed = self._overhead(formats, workspace)
             if needed + self._payload(formats) <= limit:
                 return formats
             overhead = max(needed, overhead + 1)
+        return self.smallest
 
     def _require(self, nbytes: int, subject: str) -> None:
         if self.settings.max_size is not None and nbytes > self.settings.max_size:

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def write_weights(source: Source, settings: Settings, workspace: Workspace) -> None:
+def write_weights(source: Source, settings: Settings, workspace: Workspace) -> str:
+    """Returns the key of the finished work."""
     definition, shapes = source.definition, Shapes.of(source.definition)
     device = pick_device(settings.device if settings.reads_text else "cpu")
     tokens = torch.empty(0, 0, dtype=torch.long)
@@ -58,7 +59,7 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> N
 
     with (workspace.staged / WEIGHTS).open("r+b") as file:
         common = definition, WeightWriter(file, Layout.of(shapes, journal.formats)), journal.formats, device
-        if settings.quant == "awq" and not journal.finished:
+        if settings.quant == "awq":
             parts: PlainParts = CalibratedParts(
                 *common, tokens=tokens, stream=_stream(source, tokens, journal, workspace)
             )
@@ -66,6 +67,7 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> N
             parts = PlainParts(*common)
         for part in progress(estimate.seconds_by_part, "Quantizing", skip=len(journal.done)):
             journal = _write_part(part, parts, journal, workspace)
+    return key
 
 
 def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Workspace) -> Journal:
@@ -73,6 +75,8 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
         parts.write(part)
     except QuantizationError as error:
         raise DeltaportError(f"cannot quantize {part}: {error}") from None
+    except torch.OutOfMemoryError:
+        raise DeltaportError(f"the GPU ran out of memory at {part}. Free some, or add --device cpu") from None
     parts.writer.sync()
     done = (*journal.done, part)
     if isinstance(parts, CalibratedParts):
@@ -80,7 +84,6 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
     journal = journal.model_copy(
         update={
             "done": done,
-            "finished": len(done) == len(parts.definition.parts),
             "matrix_errors": journal.matrix_errors | parts.matrix_errors,
             "layer_errors": journal.layer_errors | parts.layer_errors,
         }

@@ -32,7 +32,6 @@ class Journal(Record):
     settings: dict[str, JsonValue]
     formats: dict[str, Format]
     done: tuple[str, ...] = ()
-    finished: bool = False
     matrix_errors: dict[str, float] = Field(default_factory=dict)
     layer_errors: dict[str, float] = Field(default_factory=dict)
 
@@ -61,6 +60,10 @@ class Workspace:
             if (self.folder / PREVIOUS).exists() and not output.exists():  # killed between the renames of `publish`
                 (self.folder / PREVIOUS).rename(output)
             yield self
+        except OSError as error:
+            if self.read_journal() is None:
+                raise
+            raise DeltaportError(f"{error}. The same command resumes from the work in {self.folder}") from error
         finally:
             idle = lock.lock_counter == 1 and not any((self.folder / name).exists() for name in (JOURNAL, PREVIOUS))
             if idle:

@@ -36,8 +36,9 @@ def test_files_read_the_same_however_an_editor_saved_them(tmp_path, form):
         (b'{"text": 5}', 'line 1 needs "text"'),
         (b'{"messages": ["hello"]}', 'line 1 needs "text"'),
         (b"[" * 100_000, "line 1 is not JSON"),
+        (json.dumps({"messages": CHAT * 20_000}).encode(), "line 1 is a chat of more than"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
     (tmp_path / "a.jsonl").write_bytes(content)

@@ -67,7 +67,7 @@ def test_a_stopped_build_resumes_at_its_layer_and_spares_the_old_bundle(
     checkpoint, expected, older, tmp_path, monkeypatch, error
 ):
     output, parts = shutil.copytree(older, tmp_path / "out"), Parts(monkeypatch, "layers.1", error)
-    with pytest.raises(type(error)):
+    with pytest.raises((KeyboardInterrupt, DeltaportError), match=r"^$|No space left .* same command resumes"):
         build(checkpoint, output, **OPTIONS)
     assert contents(output) == contents(older)
     assert list(tmp_path.rglob("manifest.json")) == [output / "manifest.json"]

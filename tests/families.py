@@ -113,7 +113,10 @@ def nemotron_hub(tensors, config):
 
 
 def kimi_hub(tensors, config):
+    """One head also forgets so fast that dividing by its decay would overflow within a chunk."""
     sway_router(tensors, config)
+    tensors["model.layers.0.self_attn.dt_bias"][:8] += 10
+    tensors["model.layers.0.self_attn.A_log"][0, 0, 0] = 2.7
     for name in [name for name in tensors if name.startswith("model.layers.0.block_sparse_moe.")]:
         tensors[name.replace("block_sparse_moe", "mlp")] = tensors.pop(name)
     for key in ("layer_types", "mlp_layer_types", "linear_head_dim", "linear_num_heads", "linear_conv_kernel_dim"):
@@ -190,7 +193,7 @@ FAMILIES = {
     "nemotron-h": Family(transformers.NemotronHConfig(**COMMON | ATTENTION | NEMOTRON), nemotron_hub),
     "bitnet": Family(BITNET, bitnet_edition("autobitlinear", "offline")),
     "qwen3.5-moe": Family(
-        transformers.Qwen3_5MoeTextConfig(**BASE | QWEN_MOE, num_experts=20, moe_intermediate_size=64), qwen_moe_hub
+        transformers.Qwen3_5MoeTextConfig(**BASE | QWEN_MOE, num_experts=40, moe_intermediate_size=64), qwen_moe_hub
     ),
     "qwen3-next": Family(transformers.Qwen3NextConfig(**BASE | QWEN_MOE, num_experts=5, moe_intermediate_size=32)),
     "minimax": Family(transformers.MiniMaxConfig(**BASE | MINIMAX)),

@@ -20,7 +20,7 @@ class LlamaConfig(AttentionConfig):
 
 
 class Llama(Definition[LlamaConfig]):
-    config_type = LlamaConfig
+    config_type: type[LlamaConfig] = LlamaConfig
 
     def layer(self, index: int, weights: Weights) -> nn.Module:
         c, w = self.config, weights.at(f"model.layers.{index}")

@@ -48,7 +48,7 @@ class Qwen35Config(AttentionConfig):
 
 
 class Qwen35(Definition[Qwen35Config]):
-    config_type = Qwen35Config
+    config_type: type[Qwen35Config] = Qwen35Config
     ignored = (*Definition.ignored, "model.visual.")
 
     @cached_property

@@ -31,8 +31,8 @@ def mamba(
 ) -> Mamba2:
     channels = project.out_features - out.in_features - heads
     conv = ShortConv(w("conv1d.weight", channels, 1, taps), w("conv1d.bias", channels) if conv_bias else None)
-    vectors = {"a_log": w("A_log", heads), "dt_bias": w("dt_bias", heads), "skip": w("D", heads)}
-    return Mamba2(project, out, conv=conv, **vectors, **options)
+    a_log, dt_bias, skip = (w(name, heads) for name in ("A_log", "dt_bias", "D"))
+    return Mamba2(project, out, conv=conv, a_log=a_log, dt_bias=dt_bias, skip=skip, **options)
 
 
 def experts(

@@ -33,8 +33,8 @@ def linear(weight: Tensor, bias: Tensor | None = None, storage: Storage = "block
 
 def merge(*layers: nn.Linear) -> nn.Linear:
     """Stacks layers that read the same input, so that they cost one matrix product."""
-    biases = [each.weight.new_zeros(each.out_features) if each.bias is None else each.bias for each in layers]
-    bias = torch.cat(biases) if any(each.bias is not None for each in layers) else None
+    biases = (each.weight.new_zeros(each.out_features) if each.bias is None else each.bias for each in layers)
+    bias = torch.cat(tuple(biases)) if any(each.bias is not None for each in layers) else None
     return linear(torch.cat([each.weight for each in layers]), bias, getattr(layers[0], "storage", "blocks"))
 
 

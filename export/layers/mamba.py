@@ -53,7 +53,7 @@ class Mamba2(Branch):
             dt = dt.clamp(*self.dt_limits)
         rows = q.unflatten(1, (-1, self.dk)), k.unflatten(1, (-1, self.dk)), v, dt * self.rate, dt
         y = step.recur(self, "state", (self.heads, self.dk, self.dv), partial(ops.scan, delta=False), *rows)
-        y, gate = ((y + self.skip * v).flatten(1), F.silu(z))
+        y, gate = (y + self.skip * v).flatten(1), F.silu(z)
         return self.out(self._normed(y) * gate if self.norm_before_gate else self._normed(y * gate))
 
     def _normed(self, y: Tensor) -> Tensor:

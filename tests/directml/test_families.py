@@ -9,8 +9,8 @@ from tests.checkpoints import mean_kl
 from tests.families import BYTES, FAMILIES, checkpoint_of, train_bytes, warm_and_cold_replies
 from tests.programs import logits_in_calls, open_program, random_tokens
 
-CALLS = [64, 1, 30, 5, 1, 1]
-"""The graphs for 64, 8 and 1 tokens, full and padded, and each after another."""
+CALLS = [200, 1, 60, 5, 1, 1]
+"""The graphs of every width, each after another."""
 TOKENS = random_tokens(sum(CALLS))
 
 
@@ -23,7 +23,7 @@ def divergence_from_the_cpu(decoder, bundle):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_matches_the_cpu_and_reuses_its_state(name, make_bundle, tmp_path_factory):
     bundle = make_bundle(checkpoint_of(name, tmp_path_factory), "rtn")
-    model = Model.load(bundle, "dml", 128, speculate=False)
+    model = Model.load(bundle, "dml", 320, speculate=False)
     assert (model.provider, model.notes) == ("dml", [])
 
     divergence = divergence_from_the_cpu(model.decoder, bundle)
@@ -37,11 +37,11 @@ def test_it_matches_the_cpu_and_reuses_its_state(name, make_bundle, tmp_path_fac
 
 @pytest.mark.parametrize(("quant", "program"), [("rtn", "dml"), ("none", "dml-plain")])
 def test_experts_in_several_slabs_match_the_cpu(quant, program, tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(experts, "SLAB_WEIGHTS", 7 * 128 * 64)
+    monkeypatch.setattr(experts, "SLAB_WEIGHTS", 14 * 128 * 64)
     checkpoint = checkpoint_of("qwen3.5-moe", tmp_path_factory)
     bundle = build(checkpoint, tmp_path / "bundle", quant=quant, draft=False, check=False).folder
     expected = logits_in_calls(open_program(bundle, "cpu-plain" if quant == "rtn" else "cpu"), TOKENS, CALLS)
-    assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 128), TOKENS, CALLS)) < 2e-3
+    assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 320), TOKENS, CALLS)) < 2e-3
 
 
 def test_the_byte_level_sample_generates(tmp_path):
@@ -51,6 +51,6 @@ def test_the_byte_level_sample_generates(tmp_path):
     model = Model.load(bundle, "dml", speculate=False)
     assert (model.provider, model.notes) == ("dml", [])
     assert divergence_from_the_cpu(model.decoder, bundle) < 2e-3
-    prompt = random_tokens(600)  # long enough for the widest graph
+    prompt = random_tokens(600)
     expected = open_program(bundle, "cpu-plain").generate(prompt, model.sampling(temperature=0), 12)
     assert list(model.generate(prompt, 12, temperature=0)) == list(expected)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from export.build import build
 from export.layers import Experts
 from export.pipeline.experts import FEWEST_TOKENS, Traffic
-from export.pipeline.layerwise import FloatModel, StoredModel
+from export.pipeline.layerwise import StoredModel, run_layer
 from export.pipeline.source import Source
 from quantize.corpus import built_in_calibration
 from runtime import Model
@@ -46,20 +46,21 @@ def test_calibration_reads_each_expert_once_and_holds_few(tmp_path, tmp_path_fac
 
     monkeypatch.setattr(Experts, "expert", watched)
     build(checkpoint_of("qwen3.5-moe", tmp_path_factory), tmp_path / "bundle", **FAST)
-    assert len(made) == 3 * 20  # two layers and the draft layer
+    assert len(made) == 3 * 40  # two layers and the draft layer
     assert max(alive) <= 2
 
 
 def test_the_calibration_streams_get_every_experts_output(tmp_path, tmp_path_factory):
-    """The build's figure for the last layer must be what whole runs of the two models give."""
-
+    """The build's figure for each layer must be what whole runs of the float and the stored layer give."""
     checkpoint = checkpoint_of("qwen3-next", tmp_path_factory)
-    bundle, source, cpu = build(checkpoint, tmp_path / "b", **FAST), Source.open(checkpoint), torch.device("cpu")
-    windows, stored = list(source.windows(built_in_calibration(), 512, 2)), StoredModel(source.definition, cpu, bundle)
-    stored.embed = source.definition.embed  # the tables are quantized after the layers
-    x, y = (torch.cat(model.last_states(windows, "Running")) for model in (stored, FloatModel(source.definition, cpu)))
-    error = ((x - y).norm(dim=1) / y.norm(dim=1)).mean().item()
-    assert bundle.manifest.build["layer_errors"]["layers.1"] == pytest.approx(error, rel=0.01)
+    bundle, source = build(checkpoint, tmp_path / "bundle", **FAST), Source.open(checkpoint)
+    stored = StoredModel(source.definition, torch.device("cpu"), bundle)
+    windows = [source.definition.embed(tokens) for tokens in source.windows(built_in_calibration(), 512, 2)]
+    for part in stored.layers:
+        expected = torch.cat([run_layer(source.definition.load(part), x) for x in windows])
+        windows = [run_layer(stored.load(part), x) for x in windows]
+        error = ((torch.cat(windows) - expected).norm(dim=1) / expected.norm(dim=1)).mean().item()
+        assert bundle.manifest.build["layer_errors"][part] == pytest.approx(error, rel=0.01)
 
 
 def test_an_expert_is_calibrated_on_its_own_tokens_and_enough_others():
@@ -71,7 +72,6 @@ def test_an_expert_is_calibrated_on_its_own_tokens_and_enough_others():
 
 
 def test_an_expert_that_no_token_reaches_is_still_quantized_well(lopsided, tmp_path):
-
     definition = Source.open(lopsided).definition
     stored = StoredModel(definition, torch.device("cpu"), build(lopsided, tmp_path / "bundle", **FAST))
     x = torch.randn(500, 64, generator=torch.Generator().manual_seed(0))

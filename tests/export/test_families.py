@@ -105,3 +105,10 @@ def test_unknown_options_and_missing_or_spare_tensors_are_refused_by_name(checkp
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(DeltaportError, match=r"logit_cap.*unknown option"):
         define(Checkpoint.open(folder))
+
+
+def test_minimax_rotates_only_the_channels_that_its_config_names():
+    saved = FAMILIES["minimax"].config.to_diff_dict()
+    hub = {"rotary_dim": 16, "postnorm": True, "shared_intermediate_size": 0, "shared_moe_mode": "sigmoid"}
+    whole, half = (SUPPORTED["minimax"].parse(fields).frequencies for fields in (saved, saved | hub))
+    torch.testing.assert_close(half, whole[::2])

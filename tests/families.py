@@ -18,7 +18,6 @@ from transformers.integrations import bitnet as bitlinear
 from export.pipeline.layerwise import FloatModel, StoredModel
 from export.pipeline.source import Source
 from quantize.corpus import built_in_held_out
-from runtime import Conversation
 from runtime.bundle import Bundle
 from tests import checkpoints
 from tests.checkpoints import ATTENTION, COMMON, llama, qwen, save_random
@@ -257,19 +256,24 @@ def torch_logits(checkpoint, tokens, bundle=None):
     return model.logits(model.last_states([torch.tensor(tokens)], "Running")[0])
 
 
-def warm_and_cold_replies(model):
-    """The second reply of a chat, resumed from a snapshot after a detour, and then computed from nothing."""
-    chat = Conversation(model, max_tokens=2, temperature=1, seed=0)
+def reuse_divergence(model):
+    """The KL between the logits of a chat's third turn when it resumes from a snapshot, and when it starts cold."""
+    history = []
+    for question in "AB":
+        history.append({"role": "user", "content": question})
+        model.chat(history, 2, temperature=1, seed=0).read()
+        history.append({"role": "assistant", "content": "Rewritten."})  # so the live state is of no use
+    history.append({"role": "user", "content": "C"})
 
-    def say(text):
-        with chat.ask(text) as reply:
-            reply.read()
-        return reply
+    def turn():
+        (reply := model.chat(history, 1)).read()
+        return reply.reused, model.decoder.engine.scores().fetch().copy()
 
-    say("A"), say("B")
-    warm = say(None)
+    reused, warm = turn()
     model.decoder.memory.clear()
-    return warm, say(None)
+    none, cold = turn()
+    assert reused > none == 0
+    return checkpoints.mean_kl(cold, warm)
 
 
 # The byte-level sample

@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--levels", type=int, default=8, help="the model sees 2^LEVELS bytes")
     parser.add_argument("--hidden", type=int, default=128)
     options = parser.parse_args()
-    data = options.text.read_bytes() if options.text else "\n".join(dict.fromkeys(topics.values())).encode()
+    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))  # each once, as the topics overlap
+    data = options.text.read_bytes() if options.text else "\n\n".join(paragraphs).encode()
     if len(data) < 2 * HELD_OUT:
         parser.error(f"the text must have at least {2 * HELD_OUT} bytes")
 

@@ -6,7 +6,7 @@ from export.build import build
 from export.graphs import experts
 from runtime import Model
 from tests.checkpoints import mean_kl
-from tests.families import BYTES, FAMILIES, checkpoint_of, train_bytes, warm_and_cold_replies
+from tests.families import BYTES, FAMILIES, checkpoint_of, reuse_divergence, train_bytes
 from tests.programs import logits_in_calls, open_program, random_tokens
 
 CALLS = [200, 1, 60, 5, 1, 1]
@@ -17,6 +17,8 @@ TOKENS = random_tokens(sum(CALLS))
 def divergence_from_the_cpu(decoder, bundle):
     expected = logits_in_calls(open_program(bundle, "cpu-plain"), TOKENS, [len(TOKENS)])
     found = logits_in_calls(decoder, TOKENS, CALLS)
+    by_token = sorted(map(mean_kl, expected, found))
+    print(f"KL by token: median {by_token[len(by_token) // 2]:.1e}, worst {by_token[-1]:.1e}")
     return max(mean_kl(expected, found), mean_kl(expected[-7:], found[-7:]))
 
 
@@ -26,13 +28,10 @@ def test_it_matches_the_cpu_and_reuses_its_state(name, make_bundle, tmp_path_fac
     model = Model.load(bundle, "dml", 320, speculate=False)
     assert (model.provider, model.notes) == ("dml", [])
 
-    divergence = divergence_from_the_cpu(model.decoder, bundle)
-    print(f"{name}: mean KL {divergence:.1e}")
+    divergence, reuse = divergence_from_the_cpu(model.decoder, bundle), reuse_divergence(model)
+    print(f"{name}: mean KL {divergence:.1e} from the CPU, and {reuse:.1e} from a cold start")
     assert divergence < 2e-3
-
-    warm, cold = warm_and_cold_replies(model)
-    assert warm.tokens == cold.tokens != []
-    assert warm.reused > cold.reused == 0
+    assert reuse < 2e-4
 
 
 @pytest.mark.parametrize(("quant", "program"), [("rtn", "dml"), ("none", "dml-plain")])

@@ -22,8 +22,8 @@ from tests.families import (
     checkpoint_of,
     held_out_tokens,
     reference,
+    reuse_divergence,
     torch_logits,
-    warm_and_cold_replies,
 )
 from tests.programs import logits_in_calls, open_program, random_tokens
 
@@ -83,10 +83,8 @@ def test_the_calibrated_bundle_computes_its_stored_weights_and_beats_rounding(ch
 
 
 @every_family
-def test_a_resumed_chat_gives_the_reply_of_a_cold_start(checkpoint, make_bundle):
-    warm, cold = warm_and_cold_replies(Model.load(make_bundle(checkpoint, "none"), "cpu"))
-    assert warm.tokens == cold.tokens != []
-    assert warm.reused > cold.reused == 0
+def test_a_resumed_chat_gives_the_logits_of_a_cold_start(checkpoint, make_bundle):
+    assert reuse_divergence(Model.load(make_bundle(checkpoint, "none"), "cpu")) < 1e-8
 
 
 @every_family

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from export.layers import MLP, Mixture
+from quantize.errors import QuantizationError
 from quantize.formats import Format
 from quantize.layer import LayerCalibration, Result, round_layer
 from quantize.products import FastLinears
@@ -95,7 +96,9 @@ class RoutedExperts:
         """
         if not self.mixtures:
             return
-        (mixture,) = self.mixtures.values()
+        mixture, *others = self.mixtures.values()
+        if others:
+            raise QuantizationError("a layer can be calibrated with only one mixture of experts")
         ours, theirs = Traffic.join(seen), Traffic.join(expected)
         seen.clear()
         expected.clear()

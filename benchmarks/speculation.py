@@ -17,13 +17,23 @@ PASSAGE = (
     "Several fishermen asked whether the work could wait until after the autumn season. The board agreed to publish "
     "both estimates and to vote on the matter at its next meeting in June."
 )
+FUNCTION = """def summarize(orders):
+    totals = {}
+    for order in orders:
+        if order["status"] != "cancelled":
+            totals[order["customer"]] = totals.get(order["customer"], 0) + order["amount"]
+    return sorted(totals.items(), key=lambda item: item[1], reverse=True)
+"""
 TASKS = {
     "questions": ["What is lantern?", "Define glacier.", "What is harpsichord?", "What is meadow?", "Define orchard."],
     "echo": ["Repeat: a green kite above the old stone bridge", "Repeat: three small cups on a long wooden table"],
     "code": ["def parse_args(argv):\n", "class Queue:\n    def __init__(self", "import os\nimport sys\n\n\ndef main("],
     "prose": ["This module provides", "The committee decided that", "A context manager is"],
     "sampled prose": ["The river rises", "This function returns", "An instrument that"],
-    "rewrite": [f"Repeat: {PASSAGE}", f"Rewrite this text, changing only Tuesday to Friday:\n\n{PASSAGE}"],
+    "rewrite": [
+        f"Fix the spelling in this text, and change nothing else:\n\n{PASSAGE.replace('ee', 'e')}",
+        f"Rewrite this function with a docstring:\n\n```python\n{FUNCTION}```",
+    ],
 }
 COMPLETED = {"code", "prose", "sampled prose"}
 

@@ -116,7 +116,7 @@ class Decoder:
                 unseen = prompt[start + 1 : len(self.memory.tokens) + 1]
                 if cancelled():
                     return
-                if self.speculator and self.speculator.drafting and len(self.memory.tokens) < len(prompt):
+                if self.speculator and self.engine.can_draft and len(self.memory.tokens) < len(prompt):
                     self.engine.follow(unseen)
             with closing(self._decode(sampler, unseen, limit, generation)) as tokens:
                 for token in islice(tokens, limit):

@@ -7,10 +7,10 @@ from runtime.bundle import VERIFY_WIDTH
 from runtime.engine import Engine
 
 _LONGEST_MATCH = 8
-_MIN_GAIN = 0.1
+_MIN_GAIN, _MIN_CHANCE = 0.1, 0.1
 _FORGET_AFTER = 2000
 """Plain steps in a row, after which wider calls are measured anew."""
-_MAX_CREDIT, _CREDIT_PER_TOKEN = 12.0, 0.02
+_START_CREDIT, _MAX_CREDIT, _CREDIT_PER_TOKEN = 3.0, 8.0, 0.015
 _Kind = tuple[str, int]
 
 
@@ -19,7 +19,8 @@ class Speculator:
 
     Each guess has a kind (how long its match was, or how sure the draft layer was), and each kind a record of being
     right. Guesses are verified as far as their expected gain beats the measured cost of the wider call. The draft
-    layer costs time before its guesses are known, so it runs on credit: what it has saved, plus 2% of plain steps.
+    layer costs time before its guesses are known, so it runs on credit: what it has saved, plus 1.5% of plain
+    steps. Out of credit, it rests until a later reply, because its cache then lacks the rest of this one.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -30,28 +31,25 @@ class Speculator:
         self._kinds: list[_Kind] = []
         self._text = ""
         """The tokens as characters, for `str.rfind`."""
-        self._credit, self._drafted, self._bindings = 3.0, False, 0
+        self._credit, self._drafting, self._drafted, self._bindings = _START_CREDIT, False, False, 0
         self._streak = 0
         """How many calls in a row were plain, if positive, or wide, if negative."""
 
-    @property
-    def drafting(self) -> bool:
-        return self.engine.can_draft and self._credit > 0
-
     def start(self, prompt: Sequence[int]) -> None:
         self._text = "".join(map(chr, prompt))
+        self._drafting = self.engine.can_draft and (self._drafting or self._credit >= _START_CREDIT)
 
     def propose(self, unseen: Sequence[int], new: Sequence[int], limit: int) -> list[int]:
         """Up to `limit` guesses at what follows the `new` tokens. `unseen` follow the tokens of the last call."""
         self._text += "".join(map(chr, new))
         limit, self._kinds, self._drafted = min(limit, VERIFY_WIDTH - 1), [], False
-        if self.drafting:
+        if self._drafting:
             self.engine.follow(unseen)
         if len(self._seconds[1]) < 3 or self._streak < -32 or limit < 1:  # plain steps are the yardstick
             return []
         tokens, kinds = self._look_up(limit)
         length, gain = self._best_length(kinds)
-        if self.drafting and gain < 2:
+        if self._drafting and gain < 2:
             self._drafted, drafted = True, self._draft(limit)
             if (alternative := self._best_length(drafted[1]))[1] > gain:
                 (tokens, kinds), (length, gain) = drafted, alternative
@@ -71,9 +69,10 @@ class Speculator:
             self._bindings = self.engine.bindings
             return
         self._seconds[width].append(call_seconds)
-        if self.drafting:
+        if self._drafting:
             saved = 1 + accepted - call_seconds / self._plain if self._drafted and width > 1 else 0
-            self._credit = min(max(self._credit + saved - guess_seconds / self._plain, -2), _MAX_CREDIT)
+            self._credit = min(self._credit + saved - guess_seconds / self._plain, _MAX_CREDIT)
+            self._drafting = self._credit > 0
         else:
             self._credit += _CREDIT_PER_TOKEN
 
@@ -115,7 +114,8 @@ class Speculator:
         """How many guesses to verify, and the expected gain."""
         best, chance, expected = (0, _MIN_GAIN), 1.0, 1.0
         for length, kind in enumerate(kinds, 1):
-            chance *= self._chance(kind)
+            if (chance := chance * self._chance(kind)) < _MIN_CHANCE:
+                break
             expected += chance
             if (gain := expected - self._cost(self.engine.width_for(length + 1), length)) > best[1]:
                 best = length, gain

@@ -38,8 +38,6 @@ def random_tokens(count, seed=0, below=256):
 class Oracle:
     """A speculator that knows the reply, and spoils its guesses at random, so every length of rollback happens."""
 
-    drafting = False
-
     def __init__(self, reply, seed=0):
         self.reply, self.random = reply, np.random.default_rng(seed)
 

@@ -134,7 +134,7 @@ def plot(rows: list[Row], file: Path) -> None:
             panel.plot([row.megabytes for row in points], [row.kl for row in points], marker + line, label=label)
         panel.set(title=f"{model} on {text}", xlabel="MB", ylabel="KL divergence", ylim=0)
         panel.grid(alpha=0.3)
-    panels[0][0].legend()
+    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(file, metadata={"Date": None, "Creator": None} if file.suffix == ".svg" else None)
 
 

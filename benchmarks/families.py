@@ -2,7 +2,8 @@
 
     python benchmarks/families.py [--llama-cpp FOLDER] [--only TEXT] [--quant awq]
 
-FOLDER is llama.cpp's source, with llama-bench and llama-quantize in build/bin. Its figures stand in brackets.
+FOLDER is llama.cpp's source, with llama-bench and llama-quantize in build/bin. Its figures stand in brackets,
+and for MiniMax those of transformers.
 """
 
 import argparse
@@ -37,13 +38,14 @@ def llama_cpp(model: Path, options: argparse.Namespace) -> list[float]:
     return [model.stat().st_size / 1e6, *(sorted(test["samples_ts"])[REPEATS // 2] for test in tests)]
 
 
-def row(title: str, folder: Path, options: argparse.Namespace) -> str:
+def row(title: str, folder: Path, peer: list[float] | None, options: argparse.Namespace) -> str:
     bundle = folder / "bundle"
     build = run("-m", "export.build", folder / "checkpoint", "-o", bundle, "--quant", options.quant, "--no-check")
     found, figures = ours(bundle, options)
     cells = [f"{figure:,.0f}" for figure in figures]
-    if options.llama_cpp:
+    if options.llama_cpp and not peer:
         peer = llama_cpp(folder / "model.gguf", options)
+    if peer:
         cells = [f"{cell} ({figure:,.0f})" for cell, figure in zip(cells, peer, strict=True)]
     costs = f"{build.seconds:.0f} | {build.peak / 2**30:.1f}"
     return (
@@ -64,11 +66,12 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         # Another process writes the checkpoints, because a child's peak memory starts at its parent's.
         command = [sys.executable, Path(__file__).with_name("family_shapes.py"), scratch, f"--only={options.only}"]
+        command += [f"--threads={options.threads}"]
         command += [f"--llama-cpp={options.llama_cpp}"] if options.llama_cpp else []
         quiet = os.environ | {"TQDM_DISABLE": "1"}
         with subprocess.Popen(command, env=quiet, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
-            for title, folder in map(json.loads, writer.stdout):
-                print(row(title, Path(folder), options), flush=True)
+            for title, folder, peer in map(json.loads, writer.stdout):
+                print(row(title, Path(folder), peer, options), flush=True)
                 shutil.rmtree(folder)
                 print(file=writer.stdin, flush=True)
     sys.exit(writer.returncode)

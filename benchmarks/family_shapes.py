@@ -11,9 +11,11 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from time import perf_counter
 
 import torch
 import transformers
+from families import PROMPT, REPLY
 from shapes import write_tokenizer
 
 VOCABULARY = 8192
@@ -58,12 +60,6 @@ FOR_LLAMA_CPP = {
     | {"num_hidden_layers": 4}
     | dict.fromkeys(("layers_block_type", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")),
     "kimi_linear": {"num_shared_experts": 1, "first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"},
-    "minimax": {"architectures": ["MiniMaxText01ForCausalLM"], "rotary_dim": 128}
-    | {
-        f"layernorm_{part}_{factor}": 1.0
-        for part in ("full_attention", "linear_attention", "mlp")
-        for factor in ("alpha", "beta")
-    },
 }
 RENAMED = {
     r"block_sparse_moe\.(\w+_proj)": r"mlp.\1",
@@ -111,15 +107,8 @@ def write_gguf(checkpoint: Path, file: Path, llama_cpp: Path) -> None:
         def set_vocab(self) -> None:
             self.gguf_writer.add_tokenizer_model("none")
             self.gguf_writer.add_vocab_size(VOCABULARY)
-            if config.get("layer_types") == HYBRID["layer_types"]:
-                self.gguf_writer.add_full_attention_interval(2)
-
-        def _get_suppress_tokens(self) -> None:
-            """These too would come from the tokenizer."""
 
         def modify_tensors(self, tensor: torch.Tensor, name: str, layer: int | None) -> Iterable:
-            if name.endswith(("slope_rate", "_decay")):  # it derives these
-                return ()
             for pattern, replacement in RENAMED.items():
                 name = re.sub(pattern, replacement, name)
             return super().modify_tensors(tensor, name, layer)
@@ -131,17 +120,34 @@ def write_gguf(checkpoint: Path, file: Path, llama_cpp: Path) -> None:
     wide.unlink()
 
 
+@torch.no_grad()
+def time_transformers(checkpoint: Path, prompt: int, reply: int) -> list[float]:
+    """Megabytes, and tokens a second for prefill and decode, in bfloat16. The first of two runs warms up."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16)
+    tokens, seconds = torch.arange(prompt)[None], []
+    for length, new in [(prompt, 1), (prompt, 1), (1, reply)]:
+        began = perf_counter()
+        model.generate(tokens[:, :length], max_new_tokens=new, do_sample=False)
+        seconds.append(perf_counter() - began)
+    return [model.get_memory_footprint() / 1e6, prompt / seconds[1], reply / seconds[2]]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="")
     parser.add_argument("--llama-cpp", type=Path)
+    parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     logging.disable(logging.WARNING)
     for index, (title, (kind, fields)) in enumerate(MODELS.items()):
         if options.only.lower() in title.lower():
             write_checkpoint(kind, fields, checkpoint := options.folder / str(index) / "checkpoint")
-            if options.llama_cpp:
+            peer = None
+            if kind == "minimax":  # llama.cpp aborts on this model when it is cut short
+                peer = time_transformers(checkpoint, PROMPT, REPLY)
+            elif options.llama_cpp:
                 write_gguf(checkpoint, checkpoint.parent / "model.gguf", options.llama_cpp)
-            print(json.dumps([title, str(checkpoint.parent)]), flush=True)
+            print(json.dumps([title, str(checkpoint.parent), peer]), flush=True)
             input()  # the caller measures this model and deletes it, before the next takes its room

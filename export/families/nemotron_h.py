@@ -22,6 +22,7 @@ class NemotronHConfig(Config):
         # The reference has no use for these either.
         *("expand", "rms_norm_eps", "norm_eps", "rope_theta", "partial_rotary_factor", "mamba_proj_bias"),
         *("hidden_dropout", "n_shared_experts", "mtp_layers_block_type"),
+        *("mamba_num_groups", "mamba_state_dim", "num_query_groups"),  # second names for fields below
     }
 
     hybrid_override_pattern: str = Field(pattern=r"^[M*E-]+$")

@@ -1,6 +1,6 @@
 """Times a bundle and its peers in turns, each run in a new process, and prints the best of each figure.
 
-    python benchmarks/peers.py DIR [--python OTHER] [--genai DIR] [--gguf FILE --llama-bench PROGRAM] [--baseline COMMAND]
+    python benchmarks/peers.py DIR [--python OTHER] [--genai DIR] [--gguf FILE --llama-bench PROGRAM]
 
 Every contestant reads 512 random tokens, and decodes 64 after 1 token and after 512.
 """

@@ -39,7 +39,7 @@ class Timings(Record):
             "Load, to a first token": f"{self.load_seconds:.2f} s",
             f"First token after {SHORT_PROMPT} tokens": f"{1000 * self.first_token_seconds:.0f} ms",
             f"Prefill of {self.prompt_tokens} tokens": f"{self.prefill_tokens_per_second:,.0f} tok/s",
-            **{f"Decode after {n} tokens": f"{speed:,.1f} tok/s" for n, speed in self.decode_tokens_per_second.items()},
+            **{f"Decode at depth {n}": f"{speed:,.1f} tok/s" for n, speed in self.decode_tokens_per_second.items()},
             "Peak memory of the process": f"{self.peak_memory_mib:,.0f} MiB",
         }
         title = (

@@ -19,7 +19,6 @@ from runtime.providers import open_engine
 from runtime.sampling import Sampler, Sampling
 from runtime.speculation import Speculator
 
-
 T = TypeVar("T")
 
 

@@ -155,11 +155,12 @@ class DirectML(Device):
         return binding.get_outputs()[0]
 
     def write(self, buffer: OrtValue, array: np.ndarray) -> None:
-        whole = np.zeros(buffer.shape(), NUMPY_TYPES[buffer.data_type()])  # a stale NaN would survive masking
-        whole[_start(array)] = array
+        shape, dtype = tuple(buffer.shape()), NUMPY_TYPES[buffer.data_type()]
+        if array.shape != shape:  # the rest is zeros, because a stale NaN would survive masking
+            array = np.pad(array, [(0, size - given) for size, given in zip(shape, array.shape, strict=True)])
         binding = self._transfer.io_binding()
-        binding.bind_cpu_input(whole.dtype.name, whole)
-        binding.bind_ortvalue_output(whole.dtype.name, buffer)
+        binding.bind_cpu_input(dtype, np.ascontiguousarray(array, dtype))
+        binding.bind_ortvalue_output(dtype, buffer)
         self._transfer.run_with_iobinding(binding)
 
     def read(self, buffer: OrtValue) -> np.ndarray:

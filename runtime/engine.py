@@ -140,7 +140,8 @@ class Engine:
             self.device.write(self._sides[self._side].get(name) or self._fixed[name], array)
 
     def reset(self) -> None:
-        self.restore({name: np.zeros(self.program.states[name].sized(0), np.float32) for name in self.state_names})
+        if self.state_names:
+            self._run("reset", 1, {})
 
     def _zeros(self, name: str, rows: int = 0) -> OrtValue:
         state = self.program.states[name]
@@ -169,7 +170,7 @@ class Engine:
         if width not in self._lanes and not self.device.static and width > VERIFY_WIDTH:
             self._lanes = {kept: lane for kept, lane in self._lanes.items() if kept <= VERIFY_WIDTH}
         lane = self._lanes.setdefault(width, _Lane())
-        key = role, role in ("body", "commit") and self._side, *renamed.values()
+        key = role, role in ("body", "commit", "reset") and self._side, *renamed.values()
         if key not in lane.calls:
             lane.calls[key] = self._bind(role, width, renamed)
         for name, array in uploads.items():

@@ -56,7 +56,7 @@ class Scores:
 def largest(values: np.ndarray, k: int) -> np.ndarray:
     """The indices of the `k` largest values, largest first."""
     if k == 1:
-        return values.argmax(keepdims=True)
+        return values.argmax(0, keepdims=True)
     groups = max(4 * k, 1024)
     if len(values) < 2 * groups:
         return np.argsort(-values, kind="stable")[:k]

@@ -67,6 +67,8 @@ def write_graphs(
             if "draft" in parts and not target.fallback:
                 graphs[f"draft{suffix}"], draft_states = model.draft(width)
                 states |= draft_states
+        if recurrent := {key: state for key, state in states.items() if not state.is_cache}:
+            graphs["reset"] = model.reset(recurrent)
         programs[name] = Program(
             provider=target.provider,
             needs=target.needs,

@@ -1,4 +1,4 @@
-"""Traces a model's three functions: the body, the head, and the draft layer. Their ports are in docs/bundles.md."""
+"""Traces the graphs of a model: its body, head and draft layer. Their ports are in docs/bundles.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -109,6 +109,13 @@ class TracedModel:
         kept = tracer.builder.frontier("count", after_count.values())
         tape = {f"tape.{index}": value for index, value in enumerate(kept)}
         return tracer.builder.cut(ports | after_all | tape), tracer.builder.cut(after_count, tape), step.states
+
+    def reset(self, states: Mapping[str, StateTensor]) -> onnx.ModelProto:
+        """Fills recurrent states with zeros where they are, which is much quicker than uploading them."""
+        with Tracer(self.target, {}, {}) as tracer:
+            zero = tracer.input("zero", (1,))
+            zeros = {name: tracer.name(zero.expand(state.sized(0))) for name, state in states.items()}
+        return tracer.builder.cut(zeros)
 
     def head(self, vocabulary: int) -> onnx.ModelProto:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""

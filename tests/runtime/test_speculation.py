@@ -12,7 +12,8 @@ from tests.programs import open_program, random_tokens
 
 def simulate(text, prompt, row_cost, draft_accuracy=None):
     """The time of writing the rest of `text`, in plain steps a token. A guess of the draft layer costs 0.2."""
-    random, engine = np.random.default_rng(0), SimpleNamespace(can_draft=draft_accuracy is not None, width_for=int, bindings=0)
+    random = np.random.default_rng(0)
+    engine = SimpleNamespace(can_draft=draft_accuracy is not None, width_for=int, bindings=0)
     engine.follow = lambda tokens: ahead.clear()
     engine.follow_guess = lambda token: None
     speculator, at, new, total, ahead = Speculator(engine), prompt + 1, [text[prompt]], 0.0, []

@@ -104,7 +104,8 @@ class Cpu(Device):
         if file not in self._sessions:
             options = ort.SessionOptions()
             options.intra_op_num_threads = self.threads
-            options.enable_mem_pattern = False  # it would keep a plan for every length of prompt
+            # In the order of tracing. The default order leaves states for last, and holds their inputs until then.
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
             # Each session has its own threads, which must not spin while another session works.
             config = {"session.force_spinning_stop": 1, "session.set_denormal_as_zero": 1}
             self._sessions[file] = self._open(file, options, "CPUExecutionProvider", **config)

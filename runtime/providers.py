@@ -76,4 +76,8 @@ def _first_sound(device: Device, context: int, notes: list[str]) -> Engine:
 def _tested(device: Device, program: Program, context: int) -> Engine | None:
     with device_errors():
         engine = Engine(device, program, context)
-        return engine if selftest.passes(engine) else None
+        if not selftest.passes(engine):
+            return None
+        engine.read([0], 0)  # graphs load on first use, and a model that does not fit should fail here
+        engine.scores()
+        return engine

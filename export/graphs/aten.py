@@ -180,8 +180,14 @@ def _select(t: Tracer, x: Tensor, axis: int, index: int) -> Tensor:
 
 @lowers("split", "split_with_sizes")
 def _split(t: Tracer, x: Tensor, sizes: Any, axis: int = 0) -> list[Tensor]:
-    like = t.result
-    return [x] if len(like) == 1 else t.emit("Split", x, [p.shape[axis] for p in like], like=like, axis=axis % x.ndim)
+    like, axis = t.result, axis % x.ndim
+    if len(like) == 1:
+        return [x]
+    if axis == 1 and x.ndim == 3 and is_dynamic(len(x)):
+        # The CPU's fused kernels take (1, tokens, channels). Splitting in that shape cancels the reshapes around them.
+        parts = x.flatten(1)[None].split([part.shape[1] * x.shape[2] for part in like], 2)
+        return [part.reshape(wanted.shape) for part, wanted in zip(parts, like, strict=True)]
+    return t.emit("Split", x, [part.shape[axis] for part in like], like=like, axis=axis)
 
 
 @lowers("unbind")

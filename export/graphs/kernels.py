@@ -13,6 +13,7 @@ from export.graphs.builder import Branch
 from export.graphs.tracer import TOKENS, Spec, Tracer, is_dynamic, lowers
 from export.ops.scan import CHUNK
 from runtime.bundle import VERIFY_WIDTH
+from runtime.errors import DeltaportError
 
 
 @lowers("deltaport::rms_norm", infer=False)
@@ -47,6 +48,8 @@ def _rotate(t: Tracer, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
 def _attend(
     t: Tracer, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, _: Tensor
 ) -> Any:
+    if "attend" in t.target.fused and q.shape[2] % 8:
+        raise DeltaportError(f"attention heads must have a multiple of 8 channels, not {q.shape[2]}")
     if "attend" not in t.target.fused:
         return NotImplemented
     flat, last = [x.to(keys.dtype).flatten(1)[None] for x in (q, k, v)], positions[-1:]

@@ -49,11 +49,13 @@ class Timings(Record):
 
 
 def time_reply(model: Model, prompt_tokens: int, reply_tokens: int) -> tuple[float, float]:
-    """Seconds to the first token and for all later ones, from a cold state and with default sampling."""
+    """Seconds to the first token and for all later ones, from a cold state and greedily."""
     prompt = np.random.default_rng(prompt_tokens).integers(0, model.bundle.manifest.vocabulary, prompt_tokens)
     model.decoder.memory.clear()
     times = [perf_counter()]
-    times += [perf_counter() for _ in model.generate(prompt.tolist(), 1 + reply_tokens, ignore_stop=True, seed=0)]
+    times += [
+        perf_counter() for _ in model.generate(prompt.tolist(), 1 + reply_tokens, ignore_stop=True, temperature=0)
+    ]
     return times[1] - times[0], times[-1] - times[1]
 
 
@@ -96,7 +98,7 @@ def peak_memory() -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m runtime.bench", description="Times a bundle, without speculation.")
+    parser = argparse.ArgumentParser(prog="python -m runtime.bench", description="Times greedy decoding, unspeculated.")
     add_model_options(parser)
     parser.add_argument("--prompt", type=positive, default=512, metavar="N", help="tokens for prefill (default: 512)")
     parser.add_argument(

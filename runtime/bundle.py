@@ -58,6 +58,8 @@ class StateTensor(Record):
 
     dtype: Literal["float32", "float16"]
     shape: tuple[PositiveInt | Literal["context"], ...]
+    in_place: bool = False
+    """Whether a call may write the next recurrent state over this one."""
 
     @property
     def is_cache(self) -> bool:

@@ -42,6 +42,8 @@ class Engine:
         self._vocabulary, self._embedding = device.bundle.manifest.vocabulary, Embedding(device.bundle)
         self._sides = [{name: self._zeros(name) for name in self.state_names} for _ in range(2)]
         self._side = 0
+        self._overwrites = all(program.states[name].in_place for name in self.state_names)
+        """Whether a single token, which is never taken back, stays on its side. That spares the CPU a copy."""
         self._fixed: dict[str, OrtValue] = {}
         """Weights, caches, and the single hidden rows that graphs hand to each other."""
         self._lanes: dict[int, _Lane] = {}
@@ -74,7 +76,7 @@ class Engine:
         leaves_a_tape = self.device.static and self._width == VERIFY_WIDTH
         if "commit" in self.program.graphs and (leaves_a_tape or tokens < self._count):
             self._run("commit", self._width, {"count": np.array([tokens])})
-        self._side = 1 - self._side
+        self._side = self._next_side(self._width)
 
     def scores(self) -> Scores:
         """What follows the last token of the last call."""
@@ -153,6 +155,9 @@ class Engine:
     def _hidden(self) -> str:
         return "last" if self._width == 1 else "hidden"
 
+    def _next_side(self, width: int) -> int:
+        return self._side if width == 1 and self._overwrites else 1 - self._side
+
     def _feed(self, tokens: Sequence[int], position: int, width: int) -> Arrays:
         real = len(tokens)
         places = np.arange(position, position + width).clip(None, (self.capacity or self.context) + _SPARE - 1)
@@ -197,7 +202,7 @@ class Engine:
     def _buffer(self, name: str, port: ort.NodeArg, width: int) -> OrtValue:
         plain = name.removeprefix("next.")
         if plain in self.program.states:
-            return self._sides[self._side ^ (plain != name)].get(plain) or self._fixed[plain]
+            return self._sides[self._side if plain == name else self._next_side(width)].get(plain) or self._fixed[plain]
         stored, _, first_row = name.partition("@")
         weight = stored in self.device.bundle.manifest.tensors
         owner = self._fixed if weight or name.startswith(("last", "guess", "slots")) else self._lanes[width].buffers

@@ -117,6 +117,21 @@ class Builder:
                 varying.update(node.outputs)
         return list(kept)
 
+    def may_overwrite(self, old: str, new: str, output: str, first_node: int) -> bool:
+        """Whether `new` can share the buffer of the input `old`, which only nodes from `first_node` on have seen.
+
+        It can if every node that reads `old` must run before `new` is written, and `output` is no view of `old`.
+        """
+        nodes, views = self.nodes[first_node:], {old}
+        before = {id(node) for node in _needed(nodes, [new])}
+        for node in nodes:
+            if not views.isdisjoint(node.reads):
+                if node.op in ("Reshape", "Identity"):
+                    views.update(node.outputs)
+                elif id(node) not in before:
+                    return False
+        return views.isdisjoint([output, new]) and self.makers[new].op in ("Reshape", "com.microsoft::LinearAttention")
+
     def cut(self, outputs: Mapping[str, str], given: Mapping[str, str] | None = None) -> onnx.ModelProto:
         """The graph that computes `outputs`, taking `given` as further inputs. Both map public names to values."""
         names = {value: name for name, value in (given or {}).items()}

@@ -43,13 +43,17 @@ class TracedStep(Step):
 
     def recur(self, owner: nn.Module, name: str, shape: tuple[int, ...], update: Recurrence, *rows: Tensor) -> Tensor:
         name, state = self._declare("state", (1, *shape), torch.float32)
-        state = state.reshape(shape)
+        first_node, state = len(self.tracer.builder.nodes), state.reshape(shape)
         if self.count is not None and self.tracer.target.static:
             output, after = update(*rows, state, self.count)
             self.after_count[name] = after[None]
             return output
         output, after = update(*rows, state, None)
         self.after_all[name] = after[None]
+        if not self.tracer.target.static:
+            new, result = self.tracer.name(self.after_all[name]), self.tracer.name(output)
+            in_place = self.tracer.builder.may_overwrite(name, new, result, first_node)
+            self.states[name] = self.states[name].model_copy(update={"in_place": in_place})
         if self.count is not None:  # only the first rows are kept, so that a long call's are freed as it goes
             kept = (first_rows(self.tracer, x, torch.tensor([VERIFY_WIDTH])) for x in rows)
             accepted = (first_rows(self.tracer, x, self.count) for x in kept)

@@ -53,6 +53,21 @@ def test_what_cannot_be_traced_is_named(function, message):
         trace(function, "cpu", TOKENS)
 
 
+@pytest.mark.parametrize(
+    ("update", "safe"),
+    [
+        (lambda x, state: (x, (state + x).flatten()), True),
+        (lambda x, state: (state * x, x.exp().flatten()), False),
+        (lambda x, state: (state, (state + x).flatten()), False),
+    ],
+    ids=["read first", "read at any time", "returned as it is"],
+)
+def test_a_state_is_overwritten_only_after_its_last_reader(update, safe):
+    with torch.inference_mode(), Tracer(TARGETS["cpu"], {}, {}) as tracer:
+        output, new = update(tracer.input("x", (2, 4)), tracer.input("old", (8,)).view(2, 4))
+    assert tracer.builder.may_overwrite("old", tracer.name(new), tracer.name(output), 0) == safe
+
+
 def product(bits=4, columns=64, inputs="x, w, s"):
     return f"y = com.microsoft.MatMulNBits<K={columns}, N=2, bits={bits}, block_size=32>({inputs})"
 

@@ -107,7 +107,7 @@ class Cpu(Device):
             # In the order of tracing. The default order leaves states for last, and holds their inputs until then.
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
             # Each session has its own threads, which must not spin while another session works.
-            config = {"session.force_spinning_stop": 1, "session.set_denormal_as_zero": 1}
+            config = {"session.force_spinning_stop": 1}
             self._sessions[file] = self._open(file, options, "CPUExecutionProvider", **config)
         return self._sessions[file]
 

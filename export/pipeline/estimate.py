@@ -25,6 +25,8 @@ BASE_MEMORY = 2**30
 """Python with its libraries, and the slabs and logits that are in flight."""
 ROUNDING_WORK, FEEDBACK_WORK = 800, 6000
 """The time to round one weight, in the operations that a large matrix product would do meanwhile."""
+EFFICIENCY = 0.4
+"""The share of that product's speed that whole builds reach: measured between 0.25 and 0.55."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Estimate:
         streams = 8 * tokens * definition.hidden
         traffic = 2 * streams * bool(shapes.stacks)
         disk = nbytes + max(streams, 4 * priced * definition.hidden * definition.depth)
-        speed = _operations_per_second(device)
+        speed = EFFICIENCY * _operations_per_second(device)
         seconds = {part: amount / speed for part, amount in work.items()}
         return cls(memory, BASE_MEMORY + streams + traffic, disk, seconds, sum(seconds.values()) + pricing / speed)
 

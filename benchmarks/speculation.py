@@ -45,7 +45,7 @@ def run(model, task: str, speculator) -> tuple[float, list[int], int, int]:
     for text in TASKS[task]:
         chat = [{"role": "user", "content": text}]
         prompt = model.tokenizer.encode(text) if task in COMPLETED else model.tokenizer.encode_chat(chat)
-        reply = model.generate(prompt, 96, temperature=0.7 if task.startswith("sampled") else 0, seed=0)
+        reply = model.generate(prompt, 96, temperature=0.7 if task.startswith("sampled") else 0)
         next(reply)
         began = perf_counter()
         tokens += reply

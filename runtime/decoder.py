@@ -108,6 +108,9 @@ class Decoder:
         room, cancelled = self.context - len(prompt), (cancel or threading.Event()).is_set
         limit = room if max_tokens is None else min(max_tokens, room)
         sampler = Sampler(sampling, self._manifest.vocabulary, presence)
+        # Quantized kernels round a little differently in wider calls, and which calls are wide depends on the clock.
+        repeatable = self._manifest.matrices and sampling.temperature and sampling.seed is not None
+        speculator = None if repeatable else self.speculator
 
         def reply() -> Generator[int]:
             generation.reused = self.memory.resume(prompt)
@@ -117,7 +120,7 @@ class Decoder:
                     return
                 if self.speculator and self.engine.can_draft and len(self.memory.tokens) < len(prompt):
                     self.engine.follow(unseen)
-            with closing(self._decode(sampler, unseen, limit, generation)) as tokens:
+            with closing(self._decode(sampler, speculator, unseen, limit, generation)) as tokens:
                 for token in islice(tokens, limit):
                     if token in stop:
                         generation.finish = "stop"
@@ -180,9 +183,11 @@ class Decoder:
                 memory.mark()
             yield start
 
-    def _decode(self, sampler: Sampler, unseen: list[int], limit: int, report: Generation) -> Generator[int]:
+    def _decode(
+        self, sampler: Sampler, speculator: Speculator | None, unseen: list[int], limit: int, report: Generation
+    ) -> Generator[int]:
         """Yields tokens without end. When it is closed, the state holds all but the last that it yielded."""
-        engine, memory, speculator = self.engine, self.memory, self.speculator
+        engine, memory = self.engine, self.memory
         end = len(memory.tokens) + limit
         if speculator:
             speculator.start(memory.tokens)

@@ -47,5 +47,5 @@ def test_smollm_with_its_large_activations_answers_as_on_the_cpu(make_bundle, sm
     )
     model = Model.load(bundle, "dml", 64, speculate=False)
     assert not model.notes
-    assert answer(model, messages, 7) == answer(Model.load(bundle, "cpu"), messages, 7)
-    assert "Paris" in answer(Model.load(bundle, "cpu"), messages, 7)
+    assert answer(model, messages, 7) == answer(Model.load(bundle, "cpu", speculate=False), messages, 7)
+    assert "Paris" in answer(Model.load(bundle, "cpu", speculate=False), messages, 7)

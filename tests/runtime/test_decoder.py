@@ -130,6 +130,14 @@ def test_memory_stays_flat_over_100_conversations_and_10_000_tokens(random_bundl
     decoder, sizes = open_program(random_bundle, "cpu", speculate=True, budget=2**20), []
     for conversation in range(130):
         prompt = random_tokens(5 + conversation * 37 % 200, conversation)
-        list(decoder.generate(prompt, Sampling(seed=0), 100, marks={3}))
+        list(decoder.generate(prompt, GREEDY, 100, marks={3}))
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[29] < 16 * 2**20
+
+
+def test_a_seed_repeats_its_reply_on_a_quantized_bundle_by_not_guessing(random_bundle):
+    decoder, sampling = open_program(random_bundle, "cpu"), Sampling(seed=3)
+    expected = cold(decoder, [1, 2, 3], sampling, 40)
+    decoder.speculator = Oracle(expected)
+    generation = decoder.generate([1, 2, 3], sampling, 40)
+    assert (list(generation), generation.verifications) == (expected, 0)

@@ -99,7 +99,9 @@ def _download(name: str, definition: Path | None) -> Path:
     except errors.RepositoryNotFoundError:
         raise DeltaportError(f"{name} is neither a folder nor a model on the hub. Check the spelling") from None
     except errors.LocalEntryNotFoundError:
-        raise DeltaportError(f"{name} is not in the local cache, and the hub is out of reach or refused it") from None
+        raise DeltaportError(
+            f"{name} is not cached, and the hub did not serve it. Check the name and the network"
+        ) from None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise DeltaportError(f"could not download {name}: {' '.join(str(error).split())}") from None
 

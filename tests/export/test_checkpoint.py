@@ -1,12 +1,13 @@
 import json
 import shutil
 
+import huggingface_hub.errors
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from export.checkpoint import INDEX, Checkpoint
-from export.families import define
+from export.families import define, family_of
 from runtime import DeltaportError
 from tests.checkpoints import mean_kl, qwen, reference, save_random
 from tests.programs import logits_in_calls, open_program, random_tokens
@@ -63,6 +64,20 @@ def test_a_fault_is_refused_by_name(folder, message):
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [("GatedRepoError", "is gated"), ("RepositoryNotFoundError", "spelling"), ("LocalEntryNotFoundError", "network")],
+)
+def test_a_refusal_of_the_hub_is_one_line(monkeypatch, error, message):
+    def refuse(*arguments, **options):
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(DeltaportError, match=f"owner/model.*{message}"):
+        Checkpoint.open("owner/model")
+
+
 def test_nan_weights_are_refused_when_read(folder):
     edit_tensors(folder, {NORM: torch.full((64,), torch.nan)})
     with pytest.raises(DeltaportError, match=f"{NORM}.*NaN"):
@@ -92,8 +107,6 @@ def test_half_precision_checkpoints_match_transformers(tmp_path, make_bundle, dt
 
 @pytest.mark.parametrize("size", ["0.8B", "2B", "4B", "9B", "27B"])
 def test_real_configs_are_understood(data, size):
-    from export.families import family_of
-
     fields = json.loads((data / "configs" / f"Qwen3.5-{size}.json").read_bytes())
     config = family_of(fields).parse(fields)
     assert config.tie_word_embeddings == (size in ("0.8B", "2B", "4B"))

@@ -120,7 +120,9 @@ def test_a_state_that_is_damaged_or_pickled_is_not_used(tmp_path):
 @pytest.fixture
 def saved(random_bundle, tmp_path):
     """A saved chat, and the reply with which it went on."""
-    chat = Conversation(Model.load(random_bundle, "cpu", 512), "Be brief.", max_tokens=6, temperature=0)
+    chat = Conversation(
+        Model.load(random_bundle, "cpu", 512, speculate=False), "Be brief.", max_tokens=6, temperature=0
+    )
     say(chat, "One")
     say(chat, "Two")
     chat.save(tmp_path / "chat.json")
@@ -128,7 +130,7 @@ def saved(random_bundle, tmp_path):
 
 
 def resume(bundle, file):
-    chat = Conversation(Model.load(bundle, "cpu", 1024), max_tokens=6, temperature=0)
+    chat = Conversation(Model.load(bundle, "cpu", 1024, speculate=False), max_tokens=6, temperature=0)
     return chat.load(file), say(chat, "Three")
 
 

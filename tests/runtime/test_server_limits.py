@@ -142,8 +142,8 @@ def test_the_queue_has_a_bound():
         assert [result.result()[0] for result in results] == [200] * 3
 
 
-def test_eight_clients_get_their_own_replies_while_some_leave(random_bundle):
-    model = Model.load(random_bundle, "cpu", 256)
+def test_eight_clients_get_their_own_replies_while_some_leave(make_bundle, random_checkpoint):
+    model = Model.load(make_bundle(random_checkpoint, "none"), "cpu", 256)  # in float, guesses tip no near ties
     options = {"max_tokens": 6, "temperature": 0}
     expected = [model.chat([user(f"{number} " * (number + 1))], **options).read().content for number in range(10)]
     assert len(set(expected)) > 5

@@ -6,16 +6,14 @@ from contextlib import closing
 from inspect import GEN_CLOSED, getgeneratorstate
 from itertools import islice
 from time import perf_counter
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from runtime.bundle import Bundle
 from runtime.devices import device_errors
 from runtime.engine import Arrays, Engine
 from runtime.errors import DeltaportError
-from runtime.memory import STATE_BUDGET, Memory
-from runtime.providers import open_engine
+from runtime.memory import Memory
 from runtime.sampling import Sampler, Sampling
 from runtime.speculation import Speculator
 
@@ -64,19 +62,6 @@ class Decoder:
         self.speculator = Speculator(engine) if speculate and engine.program.speculates else None
         self._manifest = engine.device.bundle.manifest
         self._current: _Call[Any] | None = None
-
-    @classmethod
-    def open(
-        cls,
-        bundle: Bundle,
-        provider: str = "auto",
-        context: int | None = None,
-        threads: int | None = None,
-        adapter: int | str | None = None,
-        speculate: bool = True,
-        state_budget: int = STATE_BUDGET,
-    ) -> Self:
-        return cls(*open_engine(bundle, provider, context, threads, adapter), speculate, state_budget)
 
     def stream_logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """Float32 logits from an empty state, in blocks of rows."""

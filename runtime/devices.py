@@ -118,7 +118,7 @@ class Cpu(Device):
         return OrtValue.ortvalue_from_numpy(array)
 
     def write(self, buffer: OrtValue, array: np.ndarray) -> None:
-        self.read(buffer)[_start(array)] = array
+        self.read(buffer)[tuple(map(slice, array.shape))] = array
 
     def read(self, buffer: OrtValue) -> np.ndarray:
         return buffer._numpy_obj
@@ -168,7 +168,3 @@ class DirectML(Device):
         binding = self._transfer.io_binding()
         binding.bind_ortvalue_output("float32", buffer)
         return binding.copy_outputs_to_cpu()[0]
-
-
-def _start(array: np.ndarray) -> tuple[slice, ...]:
-    return tuple(map(slice, array.shape))

@@ -16,6 +16,7 @@ from runtime.memory import STATE_BUDGET
 from runtime.messages import Messages, Tool
 from runtime.parser import THINK, Part, ReplyParser
 from runtime.prompt import Prompt, Tokenizer
+from runtime.providers import open_engine
 from runtime.reply import Reply, Request
 from runtime.sampling import Sampling
 
@@ -56,10 +57,10 @@ class Model:
         """`adapter` is a GPU's index or a part of its name. `state_budget` bounds the bytes of kept states."""
         bundle = Bundle.open(folder)
         tokenizer = Tokenizer.open(bundle)
-        decoder = Decoder.open(bundle, provider, context, threads, adapter, speculate, state_budget)
-        for note in decoder.notes:
+        engine, notes = open_engine(bundle, provider, context, threads, adapter)
+        for note in notes:
             logger.warning(note)
-        return cls(bundle, tokenizer, decoder)
+        return cls(bundle, tokenizer, Decoder(engine, notes, speculate, state_budget))
 
     @property
     def provider(self) -> str:

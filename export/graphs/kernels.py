@@ -48,10 +48,10 @@ def _rotate(t: Tracer, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
 def _attend(
     t: Tracer, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, _: Tensor
 ) -> Any:
-    if "attend" in t.target.fused and q.shape[2] % 8:
-        raise DeltaportError(f"attention heads must have a multiple of 8 channels, not {q.shape[2]}")
     if "attend" not in t.target.fused:
         return NotImplemented
+    if q.shape[2] % 8:
+        raise DeltaportError(f"attention heads must have a multiple of 8 channels, not {q.shape[2]}")
     flat, last = [x.to(keys.dtype).flatten(1)[None] for x in (q, k, v)], positions[-1:]
     output, keys, values = t.emit(
         "com.microsoft::GroupQueryAttention",

@@ -6,71 +6,90 @@ Every contestant reads 512 random tokens, and decodes 64 after 1 token and after
 """
 
 import argparse
+import contextlib
 import json
 import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from statistics import median
-from time import perf_counter
+from tempfile import TemporaryFile
+from typing import Any
+
+import psutil
 
 PROMPT, REPLY, CONTEXT = 512, 64, 2048
+BASELINES = Path(__file__).with_name("baselines")
 COLUMNS = {"prefill tok/s": max, "decode tok/s": max, "decode after 512": max, "load s": min, "peak MiB": min}
 
 
-def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
+def output_of(*command: object, timeout: float | None = None) -> str:
+    """Reads from a file, as a pipe would stay open for as long as any server that the command starts, like Wine's."""
+    words = list(map(str, command))
+    with TemporaryFile() as output, subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=output) as process:
+        try:
+            process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+            raise
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, shlex.join(words))
+        output.seek(0)
+        return output.read().decode(errors="replace")
 
 
-def deltaport(python: str, options: argparse.Namespace) -> list[float]:
-    settings = [f"--provider={options.provider}", f"--threads={options.threads}", f"--context={CONTEXT}"]
-    found = json.loads(
-        output_of(python, "-m", "runtime.bench", options.bundle, "--json", *settings, "--depths", 1, PROMPT)
-    )
+def last_record(*command: object, timeout: float | None = None) -> dict[str, Any]:
+    """The last line of JSON that a command prints. Drivers may print lines of their own."""
+    lines = [line for line in output_of(*command, timeout=timeout).splitlines() if line.startswith("{")]
+    if not lines:
+        raise ValueError("the command printed no JSON")
+    return json.loads(lines[-1])
+
+
+def time_deltaport(python: Sequence[str], bundle: Path, *flags: object, timeout: float | None = None) -> dict[str, Any]:
+    return last_record(*python, "-m", "runtime.bench", bundle, "--json", "--context", CONTEXT, *flags, timeout=timeout)
+
+
+def time_genai(python: Sequence[str], folder: Path, *flags: object, timeout: float | None = None) -> dict[str, Any]:
+    """Its figures have the same names as those of `time_deltaport`."""
+    lengths = ["--prompt", PROMPT, "--tokens", REPLY]
+    return last_record(*python, BASELINES / "genai_timing.py", folder, *lengths, *flags, timeout=timeout)
+
+
+def time_llama_cpp(program: str, model: Path, *flags: object, timeout: float | None = None) -> list[dict[str, Any]]:
+    """One record for each combination of the flags' values."""
+    return json.loads(output_of(program, "-m", model, "-o", "json", *flags, timeout=timeout))
+
+
+def best_speed(tests: list[dict[str, Any]], prompt: int, reply: int, depth: int) -> float:
+    """Among llama-bench's tests of these lengths, the highest median."""
+    matching = [test for test in tests if (test["n_prompt"], test["n_gen"], test["n_depth"]) == (prompt, reply, depth)]
+    return max(median(test["samples_ts"]) for test in matching)
+
+
+def columns(found: dict[str, Any]) -> list[float]:
     decode = found["decode_tokens_per_second"].values()
     return [found["prefill_tokens_per_second"], *decode, found["load_seconds"], found["peak_memory_mib"]]
 
 
+def deltaport(python: str, options: argparse.Namespace) -> list[float]:
+    settings = [f"--provider={options.provider}", f"--threads={options.threads}", "--depths", 1, PROMPT]
+    return columns(time_deltaport([python], options.bundle, *settings))
+
+
 def genai(options: argparse.Namespace) -> list[float]:
-    return json.loads(output_of(sys.executable, __file__, options.genai, "--as-genai", f"--threads={options.threads}"))
-
-
-def time_genai(folder: str, threads: int) -> list[float]:
-    """With a short `max_length`, as its default allocates gigabytes, and greedy, which is its fastest."""
-    from runtime.bench import peak_memory  # noqa: I001 - importing the runtime first turns telemetry off
-
-    import numpy as np
-    import onnxruntime_genai as og
-
-    began, config = perf_counter(), og.Config(folder)
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
-    model = og.Model(config)
-
-    def run(prompt: int, reply: int) -> tuple[float, float]:
-        parameters = og.GeneratorParams(model)
-        parameters.set_search_options(max_length=prompt + reply + 2, min_length=prompt + reply + 2, do_sample=False)
-        generator, start = og.Generator(model, parameters), perf_counter()
-        generator.append_tokens(np.random.default_rng(0).integers(3, 8000, prompt).tolist())
-        generator.generate_next_token()
-        first = perf_counter()
-        for _ in range(reply):
-            generator.generate_next_token()
-        return prompt / (first - start), reply / (perf_counter() - first)
-
-    run(1, 0)
-    load = perf_counter() - began
-    short, long = ([run(prompt, REPLY) for _ in range(4)][1:] for prompt in (1, PROMPT))
-    speeds = [median(each[column] for each in runs) for runs, column in ((long, 0), (short, 1), (long, 1))]
-    return [*speeds, load, peak_memory() / 2**20]
+    return columns(time_genai([sys.executable], options.genai, f"--threads={options.threads}", "--depths", 1, PROMPT))
 
 
 def llama_cpp(options: argparse.Namespace) -> list[float]:
     def speed(prompt: int, reply: int, depth: int) -> float:
-        shape = ["-p", prompt, "-n", reply, "-d", depth, "-t", options.threads, "-r", 3]
-        return median(
-            json.loads(output_of(options.llama_bench, "-m", options.gguf, "-o", "json", *shape))[0]["samples_ts"]
-        )
+        flags = ["-p", prompt, "-n", reply, "-d", depth, "-t", options.threads, "-r", 3]
+        return best_speed(time_llama_cpp(options.llama_bench, options.gguf, *flags), prompt, reply, depth)
 
     return [speed(PROMPT, 0, 0), speed(0, REPLY, 0), speed(0, REPLY, PROMPT)]
 
@@ -91,11 +110,7 @@ def main() -> None:
     parser.add_argument("--gguf", metavar="FILE", help="the same model for llama.cpp")
     parser.add_argument("--llama-bench", default="llama-bench", metavar="PROGRAM", help="built for this processor")
     parser.add_argument("--baseline", metavar="COMMAND", help='one that prints "prefill N tok/s" and "decode N tok/s"')
-    parser.add_argument("--as-genai", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.as_genai:
-        print(json.dumps(time_genai(options.bundle, options.threads)))
-        return
 
     contestants = {f"deltaport ({python})": partial(deltaport, python) for python in options.python or [sys.executable]}
     peers = {

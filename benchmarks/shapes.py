@@ -2,20 +2,24 @@
 
     python benchmarks/shapes.py CONFIG FOLDER [--layers N]
 
-It measures what a model costs to build and to run, without downloading it. Memory follows the largest tensor.
+It measures what a model costs to build and to run, without downloading it. Each tensor repeats a million random
+numbers, so writing takes little memory and runs at the speed of the disk.
 """
 
 import argparse
 import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SHARD_BYTES = 2**30
+PERIOD = 1_000_003
+"""A prime, so that no two rows of a matrix are the same."""
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -33,14 +37,11 @@ def write_checkpoint(config_file: Path, folder: Path, layers: int | None = None)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     write_tokenizer(text["vocab_size"], folder)
 
-    generator = torch.Generator().manual_seed(0)
-    shards, weight_map = group_into_shards(tensor_shapes(folder, text)), {}
-    for number, shard in enumerate(shards, start=1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {name: random_tensor(name, shape, generator) for name, shape in shard.items()}
-        save_file(tensors, folder / file, {"format": "pt"})
-        weight_map |= dict.fromkeys(shard, file)
-        del tensors
+    shards = group_into_shards(tensor_shapes(folder, text))
+    files = [folder / f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write_shard, files, shards))
+    weight_map = {name: file.name for file, shard in zip(files, shards, strict=True) for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
@@ -75,13 +76,27 @@ def group_into_shards(shapes: dict[str, torch.Size]) -> list[dict[str, torch.Siz
     return shards
 
 
-def random_tensor(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
-    """Matrices keep the size of their input, so that activations stay finite through any depth."""
-    tensor = torch.empty(shape, dtype=torch.bfloat16)
+def write_shard(path: Path, shapes: dict[str, torch.Size]) -> None:
+    """A safetensors file is the length of its header, the header, and the tensors' bytes."""
+    entries, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * shape.numel()
+        entries[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name, shape in shapes.items():
+            values = random_values(name, shape).view(torch.int16).numpy()
+            for start in range(0, shape.numel(), PERIOD):
+                file.write(values[: shape.numel() - start])
+
+
+def random_values(name: str, shape: torch.Size) -> torch.Tensor:
+    """One period of a tensor. Matrices keep the size of their input, so activations stay finite through any depth."""
     mean, spread = (0.0, shape[-1] ** -0.5) if len(shape) > 1 else (0.5 * ("norm" in name), 0.1)
-    for piece in tensor.view(-1).split(2**20):
-        piece.copy_(torch.empty(len(piece)).normal_(mean, spread, generator=generator))
-    return tensor
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(min(shape.numel(), PERIOD)).normal_(mean, spread, generator=generator).bfloat16()
 
 
 def write_tokenizer(size: int, folder: Path) -> None:

@@ -23,7 +23,7 @@ import torch
 
 from export.build import model_bytes
 from export.evaluate import WINDOWS
-from export.pipeline.layerwise import FloatModel
+from export.calibration.layerwise import FloatModel
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import WINDOW
 from export.pipeline.source import Source

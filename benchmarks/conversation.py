@@ -10,7 +10,7 @@ from time import perf_counter
 
 from runtime import Message, Model
 from runtime.errors import run_command
-from runtime.options import add_model_options, describe_model, load_model, positive
+from runtime.terminal.options import add_model_options, describe_model, load_model, positive
 from runtime.reply import Reply
 
 WORDS = ["violin", "river", "bridge", "garden", "engine"]
@@ -38,7 +38,7 @@ def ask(model: Model, messages: list[Message]) -> tuple[Reply, float]:
 
 
 def converse(model: Model, script: list[str]) -> list[tuple[list[Message], Reply, float]]:
-    model.decoder.memory.clear()
+    model.decoder.prefixes.clear()
     turns, messages = [], []
     for question in script:
         messages = [*messages, Message(role="user", content=question)]
@@ -67,7 +67,7 @@ def main() -> None:
         messages, reply, _ = chats[0][turn]
         colds = []
         for _ in chats:
-            model.decoder.memory.clear()
+            model.decoder.prefixes.clear()
             again, seconds = ask(model, messages)
             colds.append(seconds)
         warm, cold = statistics.median(chat[turn][2] for chat in chats), statistics.median(colds)

@@ -9,7 +9,7 @@ import argparse
 from statistics import median
 from time import perf_counter
 
-from runtime.options import add_model_options, describe_model, load_model
+from runtime.terminal.options import add_model_options, describe_model, load_model
 
 PASSAGE = (
     "The harbour board met on Tuesday to discuss the new breakwater. Engineers said that the old stone wall had "

@@ -1,7 +1,6 @@
 """Reads safetensors checkpoints, one tensor at a time. No code and no pickle is ever run from one."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +13,6 @@ from torch import Tensor
 from runtime.errors import DeltaportError
 
 INDEX = "model.safetensors.index.json"
-HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+", re.ASCII)
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
 
 
@@ -34,23 +32,17 @@ class Checkpoint:
     entries: dict[str, Entry]
 
     @classmethod
-    def open(cls, model: str | Path, definition: Path | None = None) -> Self:
-        """Opens a folder, the `config.json` in one, or a name on the Hugging Face hub.
-
-        `definition` is the user's own, if there is one. It judges the config before a download.
-        """
-        path = Path(model).expanduser()
-        if path.exists():
-            # Not `resolve` on a file: in the hub's cache it is a link to a blob in another folder.
-            folder = (path if path.is_dir() else path.parent).resolve()
-            if path.suffix == ".gguf":
-                raise DeltaportError(f"{path} is a GGUF file. Build from the model's original safetensors weights")
-            cached = folder.parent.name == "snapshots"
-            name = folder.parents[1].name.rpartition("--")[2] if cached else folder.name
-        elif isinstance(model, str) and HUB_NAME.fullmatch(model):
-            folder, name = _download(model, definition), path.name
-        else:
-            raise DeltaportError(f"{model} is neither a folder nor a hub name such as Qwen/Qwen3.5-0.8B")
+    def open(cls, place: str | Path) -> Self:
+        """Opens a folder, or the `config.json` in one."""
+        path = Path(place).expanduser()
+        if not path.exists():
+            raise DeltaportError(f"{place} is neither a folder nor a hub name such as Qwen/Qwen3.5-0.8B")
+        if path.suffix == ".gguf":
+            raise DeltaportError(f"{path} is a GGUF file. Build from the model's original safetensors weights")
+        # Not `resolve` on a file: in the hub's cache it is a link to a blob in another folder.
+        folder = (path if path.is_dir() else path.parent).resolve()
+        cached = folder.parent.name == "snapshots"
+        name = folder.parents[1].name.rpartition("--")[2] if cached else folder.name
         entries = {name: entry for file in _weight_files(folder) for name, entry in _entries(file).items()}
         return cls(name, folder, read_json(folder / "config.json"), entries)
 
@@ -80,30 +72,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise DeltaportError(f"{path} must hold a JSON object")
     return fields
-
-
-def _download(name: str, definition: Path | None) -> Path:
-    """Fetches the config first, so that a model which cannot be built costs no long download."""
-    from huggingface_hub import errors, snapshot_download
-
-    from export.families import family_of
-
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=["config.json"]))
-        config = read_json(folder / "config.json")
-        family_of(config, definition).parse(config)
-        wanted = ["*.json", "*.jinja", "*.safetensors"]
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]))
-    except errors.GatedRepoError:
-        raise DeltaportError(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`") from None
-    except errors.RepositoryNotFoundError:
-        raise DeltaportError(f"{name} is neither a folder nor a model on the hub. Check the spelling") from None
-    except errors.LocalEntryNotFoundError:
-        raise DeltaportError(
-            f"{name} is not cached, and the hub did not serve it. Check the name and the network"
-        ) from None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        raise DeltaportError(f"could not download {name}: {' '.join(str(error).split())}") from None
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from export.build import model_bytes
-from export.pipeline.layerwise import FloatModel
+from export.calibration.layerwise import FloatModel
 from export.pipeline.progress import progress, show_progress, size
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import WINDOW, Settings, pick_device

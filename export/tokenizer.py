@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from runtime.bundle import TEMPLATE, TOKENIZER, ChatSettings
 from runtime.errors import DeltaportError, describe
-from runtime.messages import Message
-from runtime.prompt import Tokenizer
+from runtime.text.messages import Message
+from runtime.text.prompt import Tokenizer
 
 TOKEN_VARIABLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 

@@ -1,4 +1,4 @@
-"""Runs a bundle on DirectML or the CPU. Start with `Model.load`."""
+"""Runs a bundle on DirectML, WebGPU or the CPU. Start with `Model.load`."""
 
 import os
 from importlib import import_module
@@ -9,11 +9,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads this w
 if TYPE_CHECKING:
     from runtime.conversation import Conversation
     from runtime.errors import DeltaportError
-    from runtime.messages import Message
     from runtime.model import Model
+    from runtime.text.messages import Message
 
 __all__ = ["Conversation", "DeltaportError", "Message", "Model"]
-_HOMES = {"Conversation": "conversation", "DeltaportError": "errors", "Message": "messages", "Model": "model"}
+_HOMES = {"Conversation": "conversation", "DeltaportError": "errors", "Message": "text.messages", "Model": "model"}
 
 
 def __getattr__(name: str) -> object:

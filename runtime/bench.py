@@ -13,7 +13,7 @@ import psutil
 from runtime.bundle import Record
 from runtime.errors import DeltaportError, run_command
 from runtime.model import Model
-from runtime.options import add_model_options, load_model, positive, use_utf8
+from runtime.terminal.options import add_model_options, load_model, positive, use_utf8
 
 SHORT_PROMPT = 16
 
@@ -51,7 +51,7 @@ class Timings(Record):
 def time_reply(model: Model, prompt_tokens: int, reply_tokens: int) -> tuple[float, float]:
     """Seconds to the first token and for all later ones, from a cold state and greedily."""
     prompt = np.random.default_rng(prompt_tokens).integers(0, model.bundle.manifest.vocabulary, prompt_tokens)
-    model.decoder.memory.clear()
+    model.decoder.prefixes.clear()
     times = [perf_counter()]
     times += [
         perf_counter() for _ in model.generate(prompt.tolist(), 1 + reply_tokens, ignore_stop=True, temperature=0)

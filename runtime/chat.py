@@ -3,13 +3,13 @@
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction
 
-from runtime import commands
-from runtime.console import note, read_entries
 from runtime.conversation import Conversation
 from runtime.errors import DeltaportError, run_command
+from runtime.generation.sampling import Sampling
 from runtime.model import SamplingOptions
-from runtime.options import add_model_options, describe_model, load_model, positive, use_utf8
-from runtime.sampling import Sampling
+from runtime.terminal import commands
+from runtime.terminal.console import note, read_entries
+from runtime.terminal.options import add_model_options, describe_model, load_model, positive, use_utf8
 
 BASE_MODEL_TOKENS = 256
 """A base model may never stop by itself."""

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import DeltaportError
-from runtime.messages import Message, Tool
 from runtime.model import Model
-from runtime.prompt import UNKNOWN, PromptTooLong
 from runtime.reply import Reply
-from runtime.saved import SavedChat, read_state
+from runtime.text.messages import Message, Tool
+from runtime.text.prompt import UNKNOWN, PromptTooLong
+from runtime.text.saved import SavedChat, read_state
 
 
 class Conversation:

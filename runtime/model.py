@@ -10,15 +10,16 @@ from typing import Any, Self, TypedDict, Unpack
 import numpy as np
 
 from runtime.bundle import Bundle
-from runtime.decoder import Decoder, Generation
+from runtime.engine.choice import open_engine
 from runtime.errors import DeltaportError
-from runtime.memory import STATE_BUDGET
-from runtime.messages import Messages, Tool
-from runtime.parser import THINK, Part, ReplyParser
-from runtime.prompt import Prompt, Tokenizer
-from runtime.providers import open_engine
+from runtime.generation.decoder import Decoder, Generation
+from runtime.generation.prefixes import STATE_BUDGET
+from runtime.generation.sampling import Sampling
+from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
-from runtime.sampling import Sampling
+from runtime.text.messages import Messages, Tool
+from runtime.text.parser import THINK, Part, ReplyParser
+from runtime.text.prompt import Prompt, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -57,14 +58,14 @@ class Model:
         """`adapter` is a GPU's index or a part of its name. `state_budget` bounds the bytes of kept states."""
         bundle = Bundle.open(folder)
         tokenizer = Tokenizer.open(bundle)
-        engine, notes = open_engine(bundle, provider, context, threads, adapter)
-        for note in notes:
+        engine = open_engine(bundle, provider, context, Wishes(adapter, threads))
+        for note in engine.notes:
             logger.warning(note)
-        return cls(bundle, tokenizer, Decoder(engine, notes, speculate, state_budget))
+        return cls(bundle, tokenizer, Decoder(engine, speculate, state_budget))
 
     @property
     def provider(self) -> str:
-        """What really runs the model: "dml" or "cpu"."""
+        """What really runs the model: "dml", "webgpu" or "cpu"."""
         return self.decoder.provider
 
     @property
@@ -74,7 +75,7 @@ class Model:
 
     @property
     def notes(self) -> list[str]:
-        """What the user should know about the load, such as why it took the CPU."""
+        """What the user should know about the load, such as which provider it chose and why."""
         return self.decoder.notes
 
     @property

@@ -5,11 +5,11 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from threading import Event
 
-from runtime.decoder import Decoder, Generation
-from runtime.messages import Message, ToolCall
-from runtime.parser import END_THINK, Part, Piece, ReplyParser
-from runtime.prompt import Prompt, Tokenizer
-from runtime.sampling import Sampling
+from runtime.generation.decoder import Decoder, Generation
+from runtime.generation.sampling import Sampling
+from runtime.text.messages import Message, ToolCall
+from runtime.text.parser import END_THINK, Part, Piece, ReplyParser
+from runtime.text.prompt import Prompt, Tokenizer
 
 WRAP_UP = f"\n{END_THINK}\n\n"
 """Said for the model when its reasoning has used up the budget."""

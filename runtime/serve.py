@@ -7,7 +7,7 @@ from argparse import ArgumentParser
 from importlib.util import find_spec
 
 from runtime.errors import DeltaportError, run_command
-from runtime.options import add_model_options, describe_model, load_model, positive, use_utf8
+from runtime.terminal.options import add_model_options, describe_model, load_model, positive, use_utf8
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations import bitnet as bitlinear
 
-from export.pipeline.layerwise import FloatModel, StoredModel
+from export.calibration.layerwise import FloatModel, StoredModel
 from export.pipeline.source import Source
 from quantize.corpus import built_in_held_out
 from runtime.bundle import Bundle
@@ -270,7 +270,7 @@ def reuse_divergence(model):
         return reply.reused, model.decoder.engine.scores().fetch().copy()
 
     reused, warm = turn()
-    model.decoder.memory.clear()
+    model.decoder.prefixes.clear()
     none, cold = turn()
     assert reused > none == 0
     return checkpoints.mean_kl(cold, warm)

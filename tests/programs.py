@@ -4,31 +4,39 @@ import numpy as np
 import pytest
 
 from runtime.bundle import Bundle
-from runtime.decoder import Decoder
-from runtime.devices import Cpu
-from runtime.engine import Engine
-from runtime.memory import STATE_BUDGET
-from runtime.providers import directml, programs_for
+from runtime.engine import selftest
+from runtime.engine.choice import Engine
+from runtime.engine.runner import Runner
+from runtime.generation.decoder import Decoder
+from runtime.generation.loop import prefill
+from runtime.generation.prefixes import STATE_BUDGET
+from runtime.providers.device import VERSION, Wishes
+from runtime.providers.table import PROVIDERS
 
 
-def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGET):
+def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGET, provider=None):
+    """With all its widths, however slow the device. `provider` runs it on another one than it was made for."""
     bundle = Bundle.open(folder)
-    device = directml(bundle, None) if name.startswith("dml") else Cpu(bundle, None)
-    if name not in programs_for(device):
+    program = bundle.manifest.programs[name]
+    if program.onnxruntime > VERSION:
         pytest.skip(f"this version of ONNX Runtime lacks an operator of the program {name}")
-    return Decoder(Engine(device, bundle.manifest.programs[name], context), [], speculate, budget)
+    runner = Runner(PROVIDERS[provider or program.provider](bundle, Wishes()), program)
+    return Decoder(Engine(runner, runner.start(context), []), speculate, budget)
+
+
+def self_test_error(folder, name, widths=None, **options):
+    decoder = open_program(folder, name, selftest.CONTEXT, **options)
+    decoder.runner.widths = widths or decoder.runner.widths
+    return selftest.error(decoder.runner, decoder.sequence)
 
 
 def logits_in_calls(decoder, tokens, lengths):
     """The logits of `tokens` from an empty state, read in stretches of the given lengths."""
-    engine, rows = decoder.engine, []
-    decoder.memory.clear()
-    engine.reset()
-    for end in np.cumsum(lengths):
-        while len(rows) < end:
-            engine.read(tokens[len(rows) :][: engine.span(end - len(rows))], len(rows))
-            rows += [scores.fetch().copy() for scores in engine.all_scores()]
-    return np.stack(rows)
+    decoder.prefixes.clear()
+    decoder.prefixes.resume([])
+    ends = np.cumsum(lengths).tolist()
+    calls = prefill(decoder.runner, decoder.sequence, tokens[: ends[-1]], ends)
+    return np.stack([scores.fetch().copy() for call in calls for scores in call.all_scores()])
 
 
 def random_tokens(count, seed=0, below=256):
@@ -44,10 +52,10 @@ class Oracle:
     def start(self, prompt):
         self.given = 0
 
-    def propose(self, unseen, new, limit):
+    def propose(self, call, new, limit):
         self.given += len(new)
         guesses = self.reply[self.given :][: max(0, min(limit, self.random.integers(8)))]
         return [token if self.random.random() < 0.8 else 7 for token in guesses]
 
-    def observe(self, accepted, guess_seconds, call_seconds):
+    def observe(self, accepted):
         pass

@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from export import ops
 from export.graphs.tracer import Spec, Tracer, is_dynamic, lowers
 
 _END = 2**31 - 1
@@ -120,7 +121,7 @@ def _reshape(t: Tracer, x: Tensor, *_: Any) -> Tensor:
 
 
 def reshape(t: Tracer, x: Tensor, shape: Sequence[int]) -> Tensor:
-    if x.is_meta and (maker := t.builder.makers.get(t.name(x))) and maker.op == "Reshape":
+    if (maker := t.maker(x)) and maker.op == "Reshape":
         x = t.traced[maker.inputs[0]]
     if tuple(shape) == x.shape:
         return x
@@ -278,6 +279,15 @@ def _layer_norm(
 ) -> Tensor:
     x, weight = x.float(), torch.ones(shape) if weight is None else weight
     return t.emit("LayerNormalization", x, weight, *[bias] * (bias is not None), like=x, axis=-len(shape), epsilon=eps)
+
+
+@lowers("rms_norm", infer=False)
+def _torch_rms_norm(
+    t: Tracer, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    weight = torch.ones(shape) if weight is None else weight
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return ops.rms_norm(x.flatten(-len(shape)), weight.flatten(), eps).reshape(x.shape)
 
 
 @lowers("convolution")

@@ -35,7 +35,7 @@ class Node:
         """The inputs, and whatever the node's branches read from outside."""
         yield from self.inputs
         for branch in self.attributes.values():
-            if isinstance(branch, Branch):
+            if isinstance(branch, Arm):
                 local = {name for node in branch.nodes for name in node.outputs}
                 yield from (
                     name for node in _needed(branch.nodes, branch.outputs) for name in node.reads if name not in local
@@ -56,7 +56,9 @@ class Subgraph:
 
 
 @dataclass(frozen=True)
-class Branch:
+class Arm:
+    """One side of an `If`."""
+
     nodes: Sequence[Node] = field(repr=False)
     outputs: Sequence[str]
 
@@ -106,14 +108,17 @@ class Builder:
     def frontier(self, source: str, outputs: Iterable[str]) -> list[str]:
         """The computed values that `outputs` need and that stay the same when `source` changes.
 
-        With these kept from one run, `outputs` for another `source` cost only the nodes that depend on it.
+        With these kept from one run, `outputs` for another `source` cost only the nodes that depend on it. A reshaped
+        value is kept as it was before, which spares a copy.
         """
         varying, kept = {source}, {}
         nodes = _needed(self.nodes, outputs)
         computed = {name for node in nodes for name in node.outputs}
+        reshaped = {node.outputs[0]: node.inputs[0] for node in nodes if node.op == "Reshape"}
         for node in nodes:
             if not varying.isdisjoint(node.reads):
-                kept.update(dict.fromkeys(name for name in node.reads if name in computed and name not in varying))
+                steady = (reshaped.get(name, name) for name in node.reads if name not in varying)
+                kept.update(dict.fromkeys(name for name in steady if name in computed))
                 varying.update(node.outputs)
         return list(kept)
 
@@ -162,12 +167,12 @@ class Builder:
 
     def _node(self, node: Node, names: Mapping[str, str]) -> onnx.NodeProto:
         domain, _, op = node.op.rpartition("::")
-        attributes = {k: self._subgraph(v, names) if isinstance(v, Branch) else v for k, v in node.attributes.items()}
+        attributes = {k: self._subgraph(v, names) if isinstance(v, Arm) else v for k, v in node.attributes.items()}
         attributes |= {k: v.graph for k, v in node.attributes.items() if isinstance(v, Subgraph)}
         inputs, outputs = ([names.get(name, name) for name in side] for side in (node.inputs, node.outputs))
         return helper.make_node(op, inputs, outputs, domain=domain or None, **attributes)
 
-    def _subgraph(self, branch: Branch, names: Mapping[str, str]) -> onnx.GraphProto:
+    def _subgraph(self, branch: Arm, names: Mapping[str, str]) -> onnx.GraphProto:
         nodes = [self._node(node, names) for node in _needed(branch.nodes, branch.outputs)]
         return helper.make_graph(nodes, "branch", [], [self._info(name, name) for name in branch.outputs])
 

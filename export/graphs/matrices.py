@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.graphs.tracer import Packed, Spec, Tracer, lowers
-from runtime.embedding import WIDE, WIDENED
+from runtime.bundle.weights import WIDENED
 
 _FEW_ROWS = 128
 
@@ -41,8 +41,7 @@ def packed_product(t: Tracer, x: Tensor, matrix: Packed) -> Tensor:
 def _widened(t: Tracer, matrix: Packed) -> Packed:
     """The same values in 4 bits. The runtime widens what it uploads to a GPU, and the CPU folds a lookup at load."""
     rows, blocks, size = matrix.codes.shape
-    if t.target.static:
-        codes = t.input(f"{t.name(matrix.codes)}@{WIDE}", (rows, blocks, 2 * size), torch.uint8)
-    else:
+    codes = t.loaded_as(matrix.codes, Spec((rows, blocks, 2 * size), torch.uint8), "widened")
+    if codes is None:
         codes = F.embedding(matrix.codes.int(), torch.from_numpy(WIDENED)).flatten(2)
     return Packed(matrix.layout.model_copy(update={"bits": 4}), codes, matrix.scales, None)

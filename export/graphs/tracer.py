@@ -14,17 +14,16 @@ from onnx import TensorProto
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from export.graphs.builder import Builder, Value
-from export.graphs.targets import Target
+from export.graphs.builder import Builder, Node, Value
+from export.graphs.target import Lowering, Target
 from runtime.bundle import StoredMatrix, StoredTensor
+from runtime.bundle.ports import Port, Weight
 from runtime.errors import DeltaportError
 
 TOKENS, CONTEXT = 16_777_259, 16_777_289
 """Stand-ins for sizes that are known only at run time: primes, far above any real size."""
 _SYMBOLS = {TOKENS: "tokens", CONTEXT: "context"}
 
-Lowering = Callable[..., Any]
-"""`(tracer, *arguments)` gives the traced result, or NotImplemented to have the operator's body traced instead."""
 _LOWERINGS: dict[str, tuple[Lowering, bool]] = {}
 
 
@@ -65,7 +64,7 @@ class Packed:
 class Tracer(TorchDispatchMode):
     """Traced tensors live on the meta device. Operators on constants alone are computed at once, on the CPU."""
 
-    _specs: dict[object, Any] = {}  # noqa: RUF012 - PyTorch's shape inference is slow, and layers repeat
+    _specs: dict[object, Any] = {}
 
     def __init__(self, target: Target, tensors: Mapping[str, StoredTensor], matrices: Mapping[str, StoredMatrix]):
         super().__init__()
@@ -75,20 +74,41 @@ class Tracer(TorchDispatchMode):
         """The shape and type of what the operator being lowered returns."""
         self._meanings: dict[int, tuple[Tensor, str | Packed]] = {}
         self.traced: dict[str, Tensor] = {}
+        self.ports: dict[str, Port] = {}
 
-    def input(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    def input(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32, port: Port | None = None
+    ) -> Tensor:
+        if port:
+            self.ports[name] = port
         return self._tensor(self.builder.declare(_value(Spec(shape, dtype)), name), Spec(shape, dtype))
+
+    def loaded_as(self, weight: Tensor, like: Spec, form: str = "stored") -> Tensor | None:
+        """A weight that is a graph input, as the runtime converts it while loading. None for any other tensor."""
+        if not weight.is_meta or not isinstance(port := self.ports.get(name := self.name(weight)), Weight):
+            return None
+        if port.form != "stored":
+            return None
+        converted = Weight.model_validate(port.model_dump() | {"form": form})
+        return self.input(
+            f"{name}@{_value(like).dtype if form == 'stored' else form}", like.shape, like.dtype, converted
+        )
+
+    def maker(self, x: Tensor) -> Node | None:
+        return self.builder.makers.get(self.name(x)) if x.is_meta else None
 
     def bind(self, tensor: Tensor, name: str, first_row: int | None = None) -> Tensor:
         """Lets a tensor without data stand for the stored weight `name`, or for its rows from `first_row` on."""
 
         def stored(name: str) -> Tensor:
             entry = self.tensors[name]
-            if not self.target.static:
+            dtype, port = getattr(torch, entry.dtype), Weight(tensor=name, first_row=first_row or 0)
+            if not self.target.weights_as_inputs:
                 self.builder.external[name] = entry
+                return self.input(name, entry.shape, dtype)
             if first_row is None:
-                return self.input(name, entry.shape, getattr(torch, entry.dtype))
-            return self.input(f"{name}@{first_row}", (len(tensor), *entry.shape[1:]), getattr(torch, entry.dtype))
+                return self.input(name, entry.shape, dtype, port)
+            return self.input(f"{name}@{first_row}", (len(tensor), *entry.shape[1:]), dtype, port)
 
         if (layout := self.matrices.get(name)) is None:
             self._meanings[id(tensor)] = tensor, self.name(stored(name))
@@ -136,6 +156,10 @@ class Tracer(TorchDispatchMode):
         if name in {"new_zeros", "new_ones", "new_full"} or not _any_traced([*args, *kwargs.values()]):
             return _constant(func, args, kwargs)
         with self:
+            if (own := self.target.lowerings.get(name)) and (
+                result := own(self, *args, **kwargs)
+            ) is not NotImplemented:
+                return result
             if name in _LOWERINGS:
                 lowering, infer = _LOWERINGS[name]
                 self.result = self._infer(func, args, kwargs) if infer else None

@@ -1,6 +1,6 @@
 """The layers that families are assembled from. Activations are (tokens, hidden): one sequence, with no batch axis.
 
-On DirectML a quantized linear layer returns float16, so layers call `.float()` where the range matters.
+On a GPU a quantized linear layer returns float16, so layers call `.float()` where the range matters.
 """
 
 from export.layers.attention import Attention

@@ -59,10 +59,9 @@ class GatedDeltaNet(Branch):
         qkv, z = self.project(x).split([2 * keys + values, values], 1)
         qk, v = self.conv(qkv, step, [2 * keys, values])
         q, k = _unit_heads(qk, self.dk).chunk(2, 1)
-        a, b = self.gates(x)[..., None].chunk(2, 1)
-        rows = q, k, v.unflatten(1, (-1, self.dv)), F.softplus(a) * self.rate, b.sigmoid()
+        rows = q, k, v.unflatten(1, (-1, self.dv)), *ops.delta_gates(self.gates(x), self.rate)
         output = step.recur(self, "state", (self.heads, self.dk, self.dv), partial(ops.scan, delta=True), *rows)
-        return self.out(self.norm(output).to(z.dtype).flatten(1) * F.silu(z))
+        return self.out(ops.gated_norm(output, z, self.norm.weight, self.norm.eps))
 
     def readers(self) -> tuple[nn.Linear, ...]:
         return self.project, self.gates

@@ -55,12 +55,21 @@ class Experts(nn.Module):
         self.down = linear(torch.empty(count * hidden, inner, device="meta"), storage="stacked")
         self.column_scales = torch.ones(hidden, device=device)
         """AWQ's scales on the input, which each expert takes on as it is read."""
+        self.prepare: Callable[[MLP], None] | None = None
+        """Sees each expert as it is read."""
+        self.stand_in: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        """Answers in place of the experts, while calibration runs them apart."""
 
     def expert(self, index: int) -> MLP:
         up, down = (weight.to(self.column_scales.device) for weight in self.read(index))
-        return MLP(linear(up * self.column_scales), linear(down), self.activation)
+        expert = MLP(linear(up * self.column_scales), linear(down), self.activation)
+        if self.prepare:
+            self.prepare(expert)
+        return expert
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        if self.stand_in:
+            return self.stand_in(x, chosen, shares)
         output = torch.zeros_like(x)
         for index in chosen.unique().tolist():
             tokens, ranks = torch.where(chosen == index)

@@ -29,18 +29,18 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @custom_op
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, places: Tensor, slots: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Writes k and v into the caches at `positions`, and attends over them. Returns the output and both caches.
+    """Writes k and v into the caches at the rows `places`, and attends over them. Returns the output and both caches.
 
     q is (tokens, heads, size), k and v are (tokens, kv_heads, size), and caches are (1, kv_heads, context, size).
     Written out, because DirectML's GroupQueryAttention is wrong for several tokens over a cache that is not empty.
     """
     (tokens, heads, size), kv_heads = q.shape, k.shape[1]
     q, k, v = (x.to(keys.dtype).transpose(0, 1) for x in (q, k, v))
-    places = positions.view(1, 1, tokens, 1).expand(1, kv_heads, tokens, size)
-    keys, values = keys.scatter(2, places, k[None]), values.scatter(2, places, v[None])
-    rows = positions if tokens == 1 else positions.repeat(heads // kv_heads)
+    targets = places.view(1, 1, tokens, 1).expand(1, kv_heads, tokens, size)
+    keys, values = keys.scatter(2, targets, k[None]), values.scatter(2, targets, v[None])
+    rows = places if tokens == 1 else places.repeat(heads // kv_heads)
     hidden, visible = torch.tensor([-torch.inf, 0], dtype=keys.dtype, device="cpu")
     future = torch.where(slots > rows[:, None], hidden, visible)
     weights = (q.reshape(1, kv_heads, -1, size) @ keys.mT + future).softmax(-1)

@@ -10,6 +10,7 @@ Head j reads key head j // (heads / key_heads).
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from export.ops.library import custom_op
@@ -42,6 +43,13 @@ def scan(
         rows = [torch.cat([x, x.new_zeros(padding, *x.shape[1:])]) for x in rows]
     output, state = _scan_chunks(*rows, state=state, count=count, delta=delta, size=size)
     return output[:tokens], state
+
+
+@custom_op
+def delta_gates(ab: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+    """Gated DeltaNet's g and beta, from their logits side by side (tokens, 2 * heads) and `rate` (heads, 1)."""
+    a, b = ab[..., None].chunk(2, 1)
+    return F.softplus(a) * rate, b.sigmoid()
 
 
 def _scan_token(*token: Tensor, state: Tensor, delta: bool) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from export.ops.library import custom_op
+
 
 def last_rows(joined: Tensor, size: int, count: Tensor | None) -> Tensor:
     """The next window of `size` rows, from the old window joined with new rows of which `count` are real."""
@@ -18,6 +20,7 @@ def delay(x: Tensor, window: Tensor, count: Tensor | None) -> tuple[Tensor, Tens
     return joined[: -len(window)], last_rows(joined, len(window), count)
 
 
+@custom_op
 def short_conv(
     x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:

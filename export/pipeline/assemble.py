@@ -3,6 +3,7 @@
 import gc
 import logging
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,17 +11,18 @@ import torch
 from pydantic import JsonValue
 from torch import Tensor
 
-from export.graphs import write_graphs
-from export.pipeline.layerwise import FloatModel, StoredModel
+from export.calibration.layerwise import FloatModel, StoredModel
+from export.graphs import write_programs
 from export.pipeline.layout import Layout, Shapes
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import Settings, pick_device
 from export.pipeline.source import Source
-from export.pipeline.weights import file_digest
 from export.pipeline.workspace import Workspace
 from quantize.corpus import built_in_held_out
-from runtime import Model, selftest
-from runtime.bundle import WEIGHTS, Bundle, Manifest, Record
+from runtime import Model
+from runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest, Record
+from runtime.bundle.integrity import digest
+from runtime.engine import selftest
 from runtime.errors import DeltaportError
 
 log = logging.getLogger(__name__)
@@ -55,25 +57,27 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
         "layer_errors": {name: float(f"{error:.3g}") for name, error in journal.layer_errors.items()},
         "matrix_errors": {name: float(f"{error:.3g}") for name, error in journal.matrix_errors.items()},
     }
+    vocabulary = source.chat.vocabulary
+    programs = write_programs(definition, layout.tensors, layout.matrices, vocabulary, folder, digest(folder / WEIGHTS))
+    source.chat.write(folder)
     manifest = Manifest(
         name=definition.checkpoint.name,
         architecture=definition.architecture,
-        fingerprint=file_digest(folder / WEIGHTS),
-        vocabulary=source.chat.vocabulary,
+        vocabulary=vocabulary,
         max_context=definition.max_context,
         chat=source.chat.settings,
+        files=_digests(folder),
         tensors=layout.tensors,
         matrices=layout.matrices,
-        programs=write_graphs(definition, layout.tensors, layout.matrices, source.chat.vocabulary, folder),
+        programs=programs,
         build=report,
     )
-    source.chat.write(folder)
-    workspace.write_manifest(manifest)
 
-    bundle, device = Bundle.open(folder), pick_device(settings.device)
+    bundle, device = Bundle(folder, manifest), pick_device(settings.device)
     loadable = layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * psutil.virtual_memory().total)
     stored = None if loadable else StoredModel(definition, device, bundle)
-    selftest.record(folder, None if stored is None else partial(_logits, stored))
+    selftest.record(bundle, None if stored is None else partial(_logits, stored))
+    workspace.write_manifest(manifest := manifest.model_copy(update={"files": _digests(folder)}))
     if settings.check:
         # A build without calibration is meant to be quick, and so is its check.
         windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
@@ -81,6 +85,10 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
         workspace.write_manifest(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
     gc.collect()  # Windows renames no folder in which a file is still mapped
     workspace.publish()
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {name: digest(folder / name) for name in sorted(file.name for file in folder.iterdir()) if name != MANIFEST}
 
 
 def _logits(model: StoredModel, tokens: list[int], positions: list[int]) -> np.ndarray:

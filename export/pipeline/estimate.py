@@ -10,9 +10,9 @@ from typing import Self
 import psutil
 import torch
 
+from export.calibration.planner import SENSITIVITY_WINDOWS
 from export.definition import Definition
 from export.pipeline.layout import EMBEDDING, OUTPUT, Shapes, within
-from export.pipeline.planner import SENSITIVITY_WINDOWS
 from export.pipeline.progress import duration, size
 from export.pipeline.settings import WINDOW, Settings
 from export.pipeline.workspace import Workspace

@@ -6,8 +6,8 @@ from typing import Self, TypeVar
 
 import torch
 
+from export.calibration.experts import RoutedExperts
 from export.definition import Definition
-from export.pipeline.experts import RoutedExperts
 from quantize.formats import Format
 from quantize.layer import quantized_linears
 from quantize.ternary import ternary_format, ternary_linears

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from export.pipeline.layerwise import FloatModel
+from export.calibration.layerwise import FloatModel
 from runtime.bundle import Record
 
 LOGITS_AT_ONCE = 2**26

@@ -8,16 +8,16 @@ from typing import Self
 
 from torch import Tensor
 
-from export.checkpoint import Checkpoint
 from export.definition import Definition
 from export.families import define
+from export.hub import find_checkpoint
 from export.pipeline.layout import Shapes, within
 from export.pipeline.settings import Settings
 from export.tokenizer import ChatFiles
 from quantize.corpus import Document, cut_windows, pieces, read_documents
 from quantize.errors import TextError
 from runtime.errors import DeltaportError
-from runtime.messages import read_messages
+from runtime.text.messages import read_messages
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Source:
     def open(cls, model: str | Path, settings: Settings | None = None) -> Self:
         """With the `settings` of a build, the definition has only the parts that go into the bundle."""
         file = settings.definition if settings else None
-        checkpoint = Checkpoint.open(model, file)
+        checkpoint = find_checkpoint(model, file)
         definition = define(checkpoint, file)
         if settings and "draft" in definition.parts and not _keeps_draft(definition, settings):
             definition.parts.remove("draft")

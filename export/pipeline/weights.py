@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor
 
 import export
 import quantize
+from export.calibration.parts import CalibratedParts, PlainParts
+from export.calibration.planner import Planner
 from export.pipeline.estimate import Estimate
 from export.pipeline.layout import Layout, Shapes
-from export.pipeline.parts import CalibratedParts, PlainParts
-from export.pipeline.planner import Planner
 from export.pipeline.progress import progress
 from export.pipeline.settings import WINDOW, Settings, pick_device
 from export.pipeline.source import Source
@@ -24,6 +25,7 @@ from export.pipeline.writer import WeightWriter
 from quantize.corpus import built_in_calibration
 from quantize.errors import QuantizationError
 from runtime.bundle import WEIGHTS
+from runtime.bundle.integrity import digest
 from runtime.errors import DeltaportError
 
 log = logging.getLogger(__name__)
@@ -120,12 +122,7 @@ def _key(source: Source, settings: Settings, described: dict[str, JsonValue]) ->
     code = sorted(file for package in (export, quantize) for file in Path(package.__path__[0]).rglob("*.py"))
     code += [settings.definition.expanduser()] if settings.definition else []
     with ThreadPoolExecutor(4) as pool:
-        digests = list(pool.map(file_digest, [*checkpoint.files, *code]))
+        digests = list(pool.map(partial(digest, fresh=True), [*checkpoint.files, *code]))
     return hashlib.sha256(
         json.dumps([described, source.definition.parts, checkpoint.config, torch.__version__, digests]).encode()
     ).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

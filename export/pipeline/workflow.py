@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest import mock
 
 from olive import workflows
 from olive.telemetry import Telemetry
@@ -16,8 +15,7 @@ from export.pipeline.settings import Settings
 
 
 def run_workflow(checkpoint: Path, output: Path, settings: Settings) -> None:
-    with mock.patch.dict(os.environ, CI="1"):  # Olive sends a heartbeat before it reads its own switch, except in CI
-        Telemetry().disable_telemetry()
+    _disable_telemetry()
     passes = {
         kind.__name__: {"module_path": f"{kind.__module__}.{kind.__name__}"} for kind in (DeltaportAwq, DeltaportOnnx)
     }
@@ -37,6 +35,18 @@ def run_workflow(checkpoint: Path, output: Path, settings: Settings) -> None:
     assert result.has_output_model()
 
 
+def _disable_telemetry() -> None:
+    """Olive sends a heartbeat before it reads its own switch, unless it believes that it runs in CI."""
+    before = os.environ.get("CI")
+    os.environ["CI"] = "1"
+    try:
+        Telemetry().disable_telemetry()
+    finally:
+        del os.environ["CI"]
+        if before is not None:
+            os.environ["CI"] = before
+
+
 @contextmanager
 def _raising_logged_errors() -> Iterator[None]:
     """Olive logs the exception of a failed pass and returns normally. This raises it, and keeps Olive's log quiet."""
@@ -47,7 +57,11 @@ def _raising_logged_errors() -> Iterator[None]:
             if record.exc_info and record.exc_info[1]:
                 errors.append(record.exc_info[1])
 
-    with mock.patch.object(logging.getLogger("olive"), "handlers", [Collector()]):
+    logger = logging.getLogger("olive")
+    handlers, logger.handlers = logger.handlers, [Collector()]
+    try:
         yield
+    finally:
+        logger.handlers = handlers
     if errors:
         raise errors[0]

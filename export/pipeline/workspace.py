@@ -16,9 +16,8 @@ from pydantic import Field, JsonValue, ValidationError
 from torch import Tensor
 
 from quantize.formats import Format
-from runtime.bundle import MANIFEST, TEMPLATE, TOKENIZER, WEIGHTS, Manifest, Record
+from runtime.bundle import MANIFEST, SELF_TEST, TEMPLATE, TOKENIZER, WEIGHTS, Manifest, Record
 from runtime.errors import DeltaportError
-from runtime.selftest import EXPECTED
 
 SUFFIX = ".partial"
 LOCK, JOURNAL, STAGED, PREVIOUS, SCRATCH = "lock", "journal.json", "bundle", "previous", "scratch"
@@ -96,7 +95,7 @@ class Workspace:
 
     def write_manifest(self, manifest: Manifest) -> None:
         with _durable(self.staged / MANIFEST) as file:
-            file.write(manifest.model_dump_json(indent=1).encode())
+            file.write(manifest.model_dump_json().encode())
 
     def save(self, name: str, tensor: Tensor) -> None:
         with _durable(self.scratch / f"{name}.npy") as file:
@@ -161,7 +160,7 @@ def _bundle_files(folder: Path) -> set[str]:
     if not ((folder / MANIFEST).is_file() and (folder / WEIGHTS).is_file()):
         return set()
     graphs = re.findall(rb'"([a-z0-9-]+\.onnx)"', (folder / MANIFEST).read_bytes())
-    return {MANIFEST, WEIGHTS, TOKENIZER, TEMPLATE, EXPECTED, *map(bytes.decode, graphs)}
+    return {MANIFEST, WEIGHTS, TOKENIZER, TEMPLATE, SELF_TEST, *map(bytes.decode, graphs)}
 
 
 @contextmanager

@@ -20,13 +20,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime.model import Model
-from runtime.parser import Piece
 from runtime.reply import Reply
 from runtime.server.access import Access, Guard
 from runtime.server.errors import ApiError
 from runtime.server.requests import ChatRequest, Common, CompletionRequest
 from runtime.server.responses import ChatShape, CompletionShape, Json, Shape
 from runtime.server.worker import Job, Worker
+from runtime.text.parser import Piece
 
 MAX_WAITING = 16
 MAX_BODY = 4 << 20

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
 from runtime.errors import DeltaportError, describe
-from runtime.messages import Message
 from runtime.model import Model, SamplingOptions
 from runtime.reply import Reply
 from runtime.server.errors import ApiError
+from runtime.text.messages import Message
 
 NEUTRAL: dict[str, JsonValue] = {
     "n": 1,

@@ -6,9 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from runtime.messages import ToolCall
-from runtime.parser import Piece
 from runtime.reply import Reply
+from runtime.text.messages import ToolCall
+from runtime.text.parser import Piece
 
 Json = dict[str, Any]
 

@@ -9,10 +9,10 @@ from threading import Event
 
 from runtime.errors import DeltaportError
 from runtime.model import Model
-from runtime.parser import Piece
-from runtime.prompt import PromptTooLong
 from runtime.reply import Reply
 from runtime.server.errors import ApiError
+from runtime.text.parser import Piece
+from runtime.text.prompt import PromptTooLong
 
 logger = logging.getLogger(__name__)
 

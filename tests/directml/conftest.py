@@ -1,7 +1,7 @@
 import onnxruntime as ort
 import pytest
 
-from runtime.adapters import list_adapters
+from runtime.providers.adapters import list_adapters
 
 
 @pytest.fixture(scope="session", autouse=True)

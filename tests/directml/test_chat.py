@@ -35,9 +35,9 @@ def test_reused_and_saved_states_give_the_replies_of_a_cold_start(model, tmp_pat
     chat.save(tmp_path / "chat.json")
     warm, retried = say(chat, "Two"), say(chat, None)
 
-    model.decoder.memory.clear()
+    model.decoder.prefixes.clear()
     cold = say(chat, None)
-    model.decoder.memory.clear()
+    model.decoder.prefixes.clear()
     assert chat.load(tmp_path / "chat.json")
     resumed = say(chat, "Two")
 

@@ -8,7 +8,7 @@ import pytest
 from export.build import build
 from export.graphs import model as traced
 from runtime import Model, engine, selftest
-from runtime.sampling import Sampling
+from runtime.generation.sampling import Sampling
 from tests.checkpoints import llama, mean_kl, qwen, reference, save_random
 from tests.faults import swap_operator
 from tests.programs import Oracle, logits_in_calls, open_program, random_tokens

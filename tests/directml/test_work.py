@@ -3,7 +3,7 @@
 import pytest
 
 from runtime import Model
-from runtime.sampling import Sampling
+from runtime.generation.sampling import Sampling
 from tests.checkpoints import qwen, save_random
 from tests.programs import open_program
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from export import build as command
 from export.build import build, model_bytes, summary
 from export.pipeline import assemble, layout
-from export.pipeline.layerwise import FloatModel, StoredModel
+from export.calibration.layerwise import FloatModel, StoredModel
 from export.pipeline.source import Source
 from export.step import Step
 from quantize.corpus import built_in_held_out

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from export.build import build
 from export.layers import Experts
-from export.pipeline.experts import FEWEST_TOKENS, Traffic
-from export.pipeline.layerwise import StoredModel, run_layer
+from export.calibration.experts import FEWEST_TOKENS, Traffic
+from export.calibration.layerwise import StoredModel, run_layer
 from export.pipeline.source import Source
 from quantize.corpus import built_in_calibration
 from runtime import Model

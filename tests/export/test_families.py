@@ -11,7 +11,7 @@ from export.build import build
 from export.checkpoint import Checkpoint
 from export.families import FAMILIES as SUPPORTED
 from export.families import define
-from export.pipeline.layerwise import run_layer
+from export.calibration.layerwise import run_layer
 from quantize.scales import fold_scales
 from runtime import Model
 from runtime.errors import DeltaportError

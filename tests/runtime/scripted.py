@@ -8,7 +8,7 @@ from pathlib import Path
 from export.tokenizer import byte_tokenizer
 from runtime import DeltaportError, Model
 from runtime.bundle import Bundle, ChatSettings, Manifest
-from runtime.prompt import Tokenizer
+from runtime.text.prompt import Tokenizer
 from runtime.server.access import Access
 from runtime.server.app import Server, create_app
 

@@ -9,7 +9,7 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 from runtime import chat
-from runtime.console import read_entries
+from runtime.terminal.console import read_entries
 from runtime.errors import run_command
 from tests.runtime.scripted import PATIENCE, scripted_model
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runtime import Conversation, DeltaportError, Model
-from runtime.saved import SavedChat, read_state
+from runtime.text.saved import SavedChat, read_state
 from tests.runtime.scripted import scripted_model
 
 VERSION_1 = Path(__file__).parent / "data" / "chat-v1.json"

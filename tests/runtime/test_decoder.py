@@ -3,7 +3,7 @@ import psutil
 import pytest
 
 from runtime import DeltaportError, engine
-from runtime.sampling import Sampling
+from runtime.generation.sampling import Sampling
 from tests.checkpoints import llama, reference, save_random
 from tests.programs import Oracle, open_program, random_tokens
 
@@ -23,7 +23,7 @@ def bundle(request, hybrid, make_bundle, tmp_path_factory):
 
 
 def cold(decoder, prompt, sampling, length):
-    decoder.memory.clear()
+    decoder.prefixes.clear()
     return list(decoder.generate(prompt, sampling, length))
 
 

@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 
 from runtime import Model, selftest
-from runtime.adapters import list_adapters
+from runtime.providers.adapters import list_adapters
 from tests.programs import open_program
 
 BUNDLE = Path(__file__).parent / "data" / "bundle-v1"

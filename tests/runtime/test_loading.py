@@ -11,7 +11,7 @@ import onnxruntime as ort
 import pytest
 
 from runtime import DeltaportError, Model, machine
-from runtime.adapters import Adapter, choose_adapter
+from runtime.providers.adapters import Adapter, choose_adapter
 from runtime.devices import device_errors
 from tests.faults import swap_operator
 

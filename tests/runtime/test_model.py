@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime import DeltaportError, Model
-from runtime.sampling import Sampling
+from runtime.generation.sampling import Sampling
 from tests.runtime.scripted import CALL, WEATHER, scripted_model, user
 
 HI = [user("Hi")]
@@ -152,7 +152,7 @@ def test_replies_equal_a_cold_starts_after_any_edits_retries_and_interruptions(w
             reply.close()
         else:
             reply.read()
-        cold.decoder.memory.clear()
+        cold.decoder.prefixes.clear()
         expected = cold.chat([system, *turns], **options)
         expected.read()
         assert expected.reused == 0

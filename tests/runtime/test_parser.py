@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.parser import Part, ReplyParser
-from runtime.tools import parse_call
+from runtime.text.parser import Part, ReplyParser
+from runtime.text.tools import parse_call
 from tests.runtime.scripted import CALL, WEATHER
 
 PARIS = ("get_weather", {"city": "Paris"})

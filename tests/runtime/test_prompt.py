@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from export.tokenizer import byte_tokenizer
 from runtime import DeltaportError
-from runtime.prompt import PromptTooLong, Tokenizer
+from runtime.text.prompt import PromptTooLong, Tokenizer
 from tests.runtime.scripted import TEMPLATE, WEATHER, make_tokenizer, user
 
 TOKENIZER = make_tokenizer()

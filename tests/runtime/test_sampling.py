@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime import DeltaportError
-from runtime.sampling import Sampler, Sampling, Scores
+from runtime.generation.sampling import Sampler, Sampling, Scores
 
 VOCABULARY = 3000
 

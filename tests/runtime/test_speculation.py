@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runtime import Model
-from runtime.speculation import Speculator
+from runtime.generation.speculation import Speculator
 from tests.programs import open_program, random_tokens
 
 

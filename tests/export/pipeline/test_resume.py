@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from export.build import build
-from export.pipeline.parts import PlainParts
+from export.calibration.parts import PlainParts
 from export.pipeline.workspace import Workspace
 from runtime import DeltaportError
 from tests.checkpoints import llama, save_random

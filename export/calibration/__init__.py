@@ -1,0 +1,1 @@
+"""Runs the PyTorch layers one at a time, to calibrate them and to choose their formats."""

@@ -1,0 +1,106 @@
+"""Runs a whole model in PyTorch with one layer in memory: all the text passes a layer before the next is loaded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from export.calibration.experts import RoutedExperts
+from export.definition import Definition
+from export.pipeline.layout import EMBEDDING, OUTPUT, slabs
+from export.pipeline.progress import progress
+from export.pipeline.settings import WINDOW
+from export.step import Step
+from quantize.formats import Format, QuantizedMatrix
+from quantize.products import FastLinears, linear
+from runtime.bundle import Bundle
+
+
+def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
+    """Runs one sequence (tokens, hidden) on the layer's device. A long one goes in pieces, to bound memory."""
+    device = next(layer.parameters()).device
+    step = Step.start(min(len(x), WINDOW), device, context=len(x))
+    outputs: list[Tensor] = []
+    for piece in x.to(device).split(WINDOW):
+        step = step.then(len(piece)) if outputs else step
+        with FastLinears():
+            outputs.append(layer(piece, step))
+    return torch.cat(outputs)
+
+
+class FloatModel:
+    """The checkpoint, in float32."""
+
+    def __init__(self, definition: Definition, device: torch.device) -> None:
+        self.definition, self.device = definition, device
+        self.layers = definition.parts[: definition.depth]
+
+    def load(self, part: str) -> Any:
+        return self.definition.load(part, self.device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.definition.embed(tokens)
+
+    def table(self, rows: slice | Tensor) -> Tensor:
+        """Rows of the output table."""
+        return self.definition.checkpoint.rows(self.definition.output_name, rows).to(self.device)
+
+    def last_states(
+        self, sequences: list[Tensor], title: str, keep: Callable[[str, list[Tensor]], None] | None = None
+    ) -> list[Tensor]:
+        """The last layer's output (tokens, hidden) for each sequence. `keep` is shown each layer's name and input."""
+        states = [self.embed(tokens) for tokens in sequences]
+        for part in progress(dict.fromkeys(self.layers, 1), title):
+            if keep:
+                keep(part, states)
+            layer = self.load(part)
+            states = [run_layer(layer, x).cpu() for x in states]
+            del layer
+        return states
+
+    def logits(self, states: Tensor) -> Tensor:
+        """(tokens, table rows), from the last layer's output (tokens, hidden)."""
+        normed = self.load("head").norm(states.to(self.device))
+        logits = normed.new_empty(len(states), self.definition.table_rows)
+        for rows in slabs(self.definition):
+            logits[:, rows] = linear(normed, self.table(rows))
+        return logits
+
+
+class StoredModel(FloatModel):
+    """The weights of a bundle in the checkpoint's layers. It measures a bundle that is too large to load."""
+
+    def __init__(self, definition: Definition, device: torch.device, bundle: Bundle) -> None:
+        super().__init__(definition, device)
+        self.bundle = bundle
+
+    def load(self, part: str) -> Any:
+        module = super().load(part)
+        for key, tensor in module.state_dict().items():
+            if not tensor.is_meta:
+                tensor.copy_(self._read(f"{part}.{key}", tensor.shape[-1]))
+        RoutedExperts(module).read_from(lambda key, columns, rows: self._read(f"{part}.{key}", columns, rows))
+        return module
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        rows = self._read(OUTPUT if self.definition.tied else EMBEDDING, self.definition.hidden, tokens)
+        return rows * self.load("head").embedding_scale.cpu()
+
+    def table(self, rows: slice | Tensor) -> Tensor:
+        return self._read(OUTPUT, self.definition.hidden, rows).to(self.device)
+
+    def _read(self, name: str, columns: int, rows: slice | Tensor = slice(None)) -> Tensor:
+        manifest, which = self.bundle.manifest, rows.numpy() if isinstance(rows, Tensor) else rows
+
+        def field(key: str) -> Tensor:
+            return torch.from_numpy(np.array(self.bundle.tensor(key)[which]))
+
+        if (matrix := manifest.matrices.get(name)) is None:
+            return field(name)
+        packed = {
+            key: field(f"{name}.{key}") for key in ("codes", "scales", "zeros") if f"{name}.{key}" in manifest.tensors
+        }
+        form = Format(matrix.bits, matrix.block, "zeros" in packed)
+        return QuantizedMatrix.unpack(form, columns, packed).dequantize()

@@ -1,0 +1,106 @@
+"""Writes a program for each target: traces its graphs, rewrites and checks them, and lists their ports."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from export.definition import Definition
+from export.graphs.model import TracedModel
+from export.graphs.target import Target
+from export.graphs.targets import TARGETS
+from export.graphs.tracer import TOKENS
+from runtime.bundle import Graph, Program, Role, StoredMatrix, StoredTensor
+from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.errors import DeltaportError
+
+log = logging.getLogger(__name__)
+
+Key = tuple[Role, int | None]
+"""A graph's role, and its only width if it has one."""
+
+
+class UnfitGraph(DeltaportError):
+    """A graph breaks a provider's rules."""
+
+
+@torch.inference_mode()
+def write_programs(
+    definition: Definition[Any],
+    tensors: Mapping[str, StoredTensor],
+    matrices: Mapping[str, StoredMatrix],
+    vocabulary: int,
+    folder: Path,
+    weights_digest: str = "",
+) -> dict[str, Program]:
+    """Equal graphs share one file. Fails if a provider that every bundle has would not run one of its own whole."""
+    parts = {part: definition.load(part, "meta") for part in definition.parts}
+    files: dict[bytes, str] = {}
+    programs: dict[str, Program] = {}
+    for name, target in TARGETS.items():
+        if not (target.speculates or target.padded or matrices):
+            continue  # the CPU's plain program differs only in its quantized products
+        model = TracedModel(definition, parts, tensors, matrices, target)
+        try:
+            graphs = {key: _finish(graph, target, _file(name, key)) for key, graph in _trace(model, vocabulary)}
+        except UnfitGraph as error:
+            if not target.optional:
+                raise
+            log.warning(f"The bundle will lack the program {name}: {error}")
+            continue
+        fingerprint, listed = hashlib.sha256(weights_digest.encode()), []
+        for (role, width), graph in graphs.items():
+            fingerprint.update(data := graph.SerializeToString())
+            if (digest := hashlib.sha256(data).digest()) not in files:
+                files[digest] = _file(name, (role, width))
+                (folder / files[digest]).write_bytes(data)
+            listed.append(Graph(role=role, width=width, file=files[digest]))
+        used = {port.name for graph in graphs.values() for port in (*graph.graph.input, *graph.graph.output)}
+        programs[name] = Program(
+            provider=target.provider,
+            onnxruntime=target.onnxruntime,
+            padded=target.padded,
+            widths=target.widths,
+            speculates=target.speculates,
+            vendor_kernels=target.vendor_kernels,
+            fingerprint=fingerprint.hexdigest(),
+            graphs=tuple(listed),
+            ports={name: port for name, port in model.ports.items() if name in used},
+        )
+    return programs
+
+
+def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.ModelProto]]:
+    target = model.target
+    drafts = target.speculates and "draft" in model.parts
+    yield from (((role, None), make()) for role, make in target.own_graphs.items())
+    yield ("head", None), model.head(vocabulary)
+    if drafts and target.guess_graph:
+        yield ("guess", None), model.guess(vocabulary)
+    for width in target.widths if target.padded else [None]:
+        verifies = target.speculates and (width is None or 1 < width <= VERIFY_WIDTH)
+        body, commit = model.body(width or TOKENS, verifies)
+        yield ("body", width), body
+        if commit:
+            yield ("commit", width), commit
+        if drafts:
+            yield ("draft", width), model.draft(width or TOKENS)
+    if reset := model.reset():
+        yield ("reset", None), reset
+
+
+def _finish(graph: onnx.ModelProto, target: Target, file: str) -> onnx.ModelProto:
+    for rewrite in target.rewrites:
+        rewrite(graph)
+    for fault in target.faults(graph) if target.faults else ():
+        raise UnfitGraph(f"in {file}, {fault}")
+    del graph.graph.value_info[:]  # ONNX Runtime infers these again
+    return graph
+
+
+def _file(program: str, key: Key) -> str:
+    return "-".join(str(part) for part in (program, *key) if part) + ".onnx"

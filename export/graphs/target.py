@@ -1,0 +1,64 @@
+"""Everything in which the programs of a bundle can differ. Each provider's file in `targets` fills it in."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from runtime.bundle import Provider, Role
+
+Lowering = Callable[..., Any]
+"""`(tracer, *arguments)` gives the traced result, or NotImplemented to leave the operator to the next in line."""
+
+
+@dataclass(frozen=True)
+class Target:
+    provider: Provider
+    onnxruntime: tuple[int, ...] = ()
+    """The oldest version that has its operators."""
+    speculates: bool = True
+    """Whether it has the graphs to guess tokens and to take them back."""
+    vendor_kernels: bool = True
+
+    # Shapes
+    widths: tuple[int, ...] = ()
+    padded: bool = True
+    """Whether there is a graph for each of `widths`. If not, one graph reads any number of tokens up to that."""
+
+    # Weights
+    weights_as_inputs: bool = True
+    """All graphs can share an input. An initializer is a constant, which the provider may repack."""
+    products: torch.dtype = torch.float32
+    """The type of quantized matrix products and of attention caches."""
+    feed: torch.dtype = torch.float32
+    int8_activations: bool = False
+    two_bits: bool = False
+    """Whether it has a fast kernel for 2-bit weights. The others get them widened to 4 bits at load."""
+
+    # Operators
+    lowerings: Mapping[str, Lowering] = field(default_factory=dict)
+    """They come before the common ones. A custom operator without any runs its portable body."""
+    stream: Callable[[Tensor], Tensor] = Tensor.float
+    """From the fed embeddings to the first layer's input, in float32."""
+    experts: Lowering | None = None
+    """Lowers `Step.route`."""
+
+    # The head
+    head_slab: int | None = None
+    """The most weights of the output table in one product."""
+    candidates: Callable[[Tensor, int], tuple[Tensor, Tensor]] | None = None
+    """Gives the k largest of each row and their ids, so that the other logits can stay on the device."""
+    guess_graph: bool = False
+    """Whether the draft layer's guess needs a graph of its own, because picking candidates is slow."""
+
+    # Finished graphs
+    own_graphs: Mapping[Role, Callable[[], onnx.ModelProto]] = field(default_factory=dict)
+    """What the provider needs whatever the model."""
+    rewrites: tuple[Callable[[onnx.ModelProto], None], ...] = ()
+    faults: Callable[[onnx.ModelProto], Iterator[str]] | None = None
+    """Says why the provider would not run a graph whole, or would compute it wrongly."""
+    optional: bool = False
+    """Whether a fault costs the bundle this program. If not, it fails the build."""

@@ -1,0 +1,200 @@
+"""WebGPU's own lowerings.
+
+Layers see the same types as on DirectML. But a float32 value that was only widened from float16 is added, normalized
+and rotated in float16, and widened again. The casts between such operators cancel, and never reach the graph.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from export.graphs import kernels
+from export.graphs.target import Lowering
+from export.graphs.tracer import Spec, Tracer
+
+SHORTEST_SORT = 2048
+"""`TopK` sorts a row of this length in one dispatch. A longer one takes over a hundred."""
+LARGEST_SCAN_HEAD = 256
+FEW_ROWS = 512
+"""An unquantized matrix with no more rows is a gate or a router."""
+
+
+# Float16
+
+
+def half_stream(embedded: Tensor) -> Tensor:
+    return embedded.half().float()
+
+
+def _narrow(t: Tracer, x: Any) -> Tensor | None:
+    """`x` in float16, if that needs no kernel."""
+    if not isinstance(x, Tensor) or not x.is_meta or t.packed(x):
+        return None
+    if x.dtype == torch.float16:
+        return x
+    if x.dtype != torch.float32 or not (maker := t.maker(x)) or maker.op not in ("Cast", "Reshape"):
+        return None
+    source = _narrow(t, t.traced[maker.inputs[0]])
+    return None if source is None else source.reshape(x.shape)
+
+
+def _to(t: Tracer, x: Tensor, *arguments: Any, **options: Any) -> Any:
+    if torch.float16 not in [each for each in (*arguments, *options.values()) if isinstance(each, torch.dtype)]:
+        return NotImplemented
+    if (half := _narrow(t, x)) is None:
+        half = t.loaded_as(x, Spec(x.shape, torch.float16))
+    return NotImplemented if half is None else half
+
+
+def _add(t: Tracer, x: Tensor, y: Any, **options: Any) -> Any:
+    if options:
+        return NotImplemented
+    if (
+        (maker := t.maker(x))
+        and maker.op == "Mul"
+        and _is_minus_one(t, maker.inputs[1])
+        and maker.inputs[0] in t.traced
+    ):
+        return y - t.traced[maker.inputs[0]]
+    a, b = _narrow(t, x), _narrow(t, y)
+    if a is None or b is None or x.dtype == y.dtype == torch.float16:
+        return NotImplemented
+    return (a + b).float()
+
+
+def _is_minus_one(t: Tracer, name: str) -> bool:
+    constant = t.builder.constants.get(name)
+    return constant is not None and constant.ndim == 0 and constant == -1
+
+
+def _rms_norm(t: Tracer, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The kernel sums in float32 whatever its type. It takes no weight for each head."""
+    half = _narrow(t, x)
+    x, weight = (x.float(), weight) if half is None else (half, weight.half())
+    if weight.ndim == 1:
+        return kernels.rms_norm(t, x, weight, eps).float()
+    return (kernels.rms_norm(t, x, torch.ones(x.shape[-1], dtype=x.dtype), eps) * weight).float()
+
+
+def _rotate(t: Tracer, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if (half := _narrow(t, x)) is None:
+        return kernels.rotate(t, x, cos, sin)
+    return kernels.rotate(t, half, cos.half(), sin.half()).to(x.dtype)
+
+
+def _linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Only a float16 `MatMul` by a transposed matrix has a kernel for one token. `Gemm` takes 20 times as long."""
+    if t.packed(weight):
+        half = _narrow(t, x)
+        return NotImplemented if half is None or half is x else F.linear(half, weight, bias)
+    if len(weight) > FEW_ROWS or (half := _narrow(t, x)) is None:
+        return NotImplemented
+    if (transposed := t.loaded_as(weight, Spec(weight.shape[::-1], torch.float16), "transposed")) is None:
+        return NotImplemented
+    y = (half @ transposed).float()
+    return y if bias is None else y + bias
+
+
+# What it has no sound kernel for
+
+
+def _slice(t: Tracer, x: Tensor, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    places = range(x.shape[axis])[start:end:step]
+    if x.is_floating_point() or len(places) == x.shape[axis]:
+        return NotImplemented
+    return x.index_select(axis, torch.tensor(places, dtype=torch.int32))
+
+
+def _scatter(t: Tracer, x: Tensor, axis: int, indices: Tensor, updates: Tensor) -> Any:
+    """`ScatterElements` starts with a copy of `x`, which a replay skips. No index may occur twice in a row."""
+    if x.ndim != 2 or axis % 2 != 1 or len(indices) != len(x):
+        return NotImplemented
+    hits = (indices.int()[..., None] == torch.arange(x.shape[1], dtype=torch.int32)).to(x.dtype)
+    return torch.where(hits.amax([1]) > 0, (updates[..., None] * hits).sum([1]), x)
+
+
+def _short_conv(t: Tracer, x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None) -> Any:
+    """Written out, because `Conv` would transpose the input, the weight and the result in every call."""
+    (tokens, channels), size = x.shape, len(window)
+    if (taps := t.loaded_as(weight, Spec((size + 1, channels), weight.dtype), "transposed")) is None:
+        return NotImplemented
+    joined = torch.cat([window, x])
+    if tokens == 1:
+        y = (joined * taps).sum([0], keepdim=True)
+    else:
+        first, *others = (joined[tap:][:tokens] * taps[tap] for tap in range(size + 1))
+        y = sum(others, first)
+    return y if bias is None else y + bias, _next_window(joined, size, count)
+
+
+def _next_window(joined: Tensor, size: int, count: Tensor | None) -> Tensor:
+    """Taken in the shape of the state, so that no reshape follows the kernel."""
+    if count is None:
+        return joined[None][:, -size:].squeeze(0)
+    return joined[None].index_select(1, count + torch.arange(size, dtype=torch.int32)).squeeze(0)
+
+
+def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest of each row, and their places in float32. They all lie in the k groups with the largest maxima."""
+    rows, length = scores.shape
+    if length <= SHORTEST_SORT:
+        values, places = scores.topk(k)
+        return values, places.float()
+    size = math.ceil(length / SHORTEST_SORT)
+    groups = math.ceil(length / size)
+    table = F.pad(scores, (0, size * groups - length), value=torch.finfo(scores.dtype).min).view(rows, size, groups)
+    best = table.amax([1]).topk(k).indices
+    values, places = top(table.gather(2, best[:, None].expand(rows, size, k)).flatten(1), k)
+    member = ((places + 0.5) / k).floor()
+    return values, member * groups + best.float().gather(1, (places - member * k).int())
+
+
+# The kernels of ONNX Runtime 1.30
+
+
+def _fused_conv(
+    t: Tracer, x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    inputs = x.float()[None], weight.squeeze(3), bias, window[None]
+    y, after = t.emit("com.microsoft::CausalConvWithState", *inputs, like=[inputs[0], inputs[3]], channels_last=1)
+    return y.squeeze(0), after.squeeze(0) if count is None else _next_window(torch.cat([window, x]), len(window), count)
+
+
+def _fused_scan(t: Tracer, q: Tensor, *others: Any) -> Any:
+    return kernels.scan(t, q, *others) if q.shape[2] <= LARGEST_SCAN_HEAD else NotImplemented
+
+
+def _fused_gates(t: Tracer, ab: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = ab.float()[None].chunk(2, 2)
+    g, beta = t.emit("com.microsoft::LinearAttentionGate", a, torch.zeros(len(rate)), rate.flatten(), b, like=[a, b])
+    return g.view(len(ab), -1, 1), beta.view(len(ab), -1, 1)
+
+
+def _fused_gated_norm(t: Tracer, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    flat, ones = x.flatten(1).to(gate.dtype), torch.ones(x.shape[2], dtype=gate.dtype)
+    y = t.emit("com.microsoft::GatedRMSNorm", flat, ones, gate, like=gate, epsilon=eps)
+    return (y.view(x.shape) * weight.to(gate.dtype)).flatten(1)
+
+
+PORTABLE: dict[str, Lowering] = {
+    "to": _to,
+    "_to_copy": _to,
+    "add": _add,
+    "linear": _linear,
+    "slice": _slice,
+    "scatter": _scatter,
+    "deltaport::rms_norm": _rms_norm,
+    "deltaport::rotate": _rotate,
+    "deltaport::attend": kernels.attend,
+    "deltaport::short_conv": _short_conv,
+}
+FUSED: dict[str, Lowering] = {
+    **PORTABLE,
+    "deltaport::short_conv": _fused_conv,
+    "deltaport::scan": _fused_scan,
+    "deltaport::delta_gates": _fused_gates,
+    "deltaport::gated_norm": _fused_gated_norm,
+}

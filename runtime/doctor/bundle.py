@@ -1,0 +1,64 @@
+"""The doctor's examination of a bundle: whether it is whole, fits each device, and computes rightly there."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from runtime.bundle import Bundle, Program
+from runtime.doctor.machine import Finding, gib
+from runtime.engine.choice import AUTO, Speed, checked_context, find_gpu
+from runtime.engine.trial import try_apart, try_here
+from runtime.errors import DeltaportError
+from runtime.providers.cpu import Cpu
+from runtime.providers.device import Device, Wishes
+from runtime.providers.directml import DirectML
+from runtime.providers.table import PROVIDERS
+
+
+def needed_bytes(bundle: Bundle, program: Program, context: int) -> int:
+    """Weights, two sets of states, full caches, and an allowance for activations and scratch memory."""
+    tensors = bundle.manifest.tensors
+    weights = sum(tensor.nbytes for name, tensor in tensors.items() if not name.startswith("embedding."))
+    states = sum(2 * math.prod(state.shape) * np.dtype(state.dtype).itemsize for state in program.states.values())
+    caches = sum(math.prod(cache.shape(context)) * np.dtype(cache.dtype).itemsize for cache in program.caches.values())
+    return int(1.15 * weights) + states + caches + 2**28
+
+
+def check_device(device: Device, context: int) -> Iterator[Finding]:
+    """Tries the device as a first load does. Later loads go by this trial, in place of the one they remembered."""
+    place = device.adapter.name if isinstance(device, Cpu) else f"{device.label} on {device.adapter.name}"
+    if program := next(iter(device.programs.values()), None):
+        needed = needed_bytes(device.bundle, program, context)
+        room = device.adapter.dedicated_bytes + device.adapter.shared_bytes
+        need = f"{place}: needs about {gib(needed)} at context {context}"
+        if needed > room:
+            yield False, f"{need}, but has {gib(room)}. Lower --context, or build a smaller bundle with --max-size"
+            return
+        yield True, f"{need}, and has {gib(room)}"
+    trial = (try_here if isinstance(device, Cpu) else try_apart)(device, fresh=True)
+    for attempt in trial.attempts:
+        verdict = f"logits of the graphs {attempt.program!r} {'do NOT match' if attempt.fault else 'match'} the build's"
+        text = attempt.fault if attempt.error is None else f"{verdict} (relative error {attempt.error:.4f})"
+        yield not attempt.fault, f"{place}: {text}"
+    if not trial.attempts:
+        yield False, f"{place}: {trial.fault}"
+    elif seconds := trial.attempts[-1].seconds:
+        yield True, f"{place}: {Speed.of(trial)}, in calls of up to {max(seconds)} tokens"
+
+
+def check_bundle(arguments: argparse.Namespace) -> Iterator[Finding]:
+    bundle = Bundle.open(arguments.bundle, fresh=True)
+    context, manifest = checked_context(bundle, arguments.context), bundle.manifest
+    yield True, f"Bundle: {manifest.name} ({manifest.architecture}), format {manifest.format_version}"
+    wishes, named = Wishes(arguments.adapter, arguments.threads), arguments.provider != AUTO
+    for kind in [PROVIDERS[arguments.provider]] if named else PROVIDERS.values():
+        try:
+            device = kind(bundle, wishes) if named or kind is Cpu else find_gpu(kind, bundle, wishes)
+        except DeltaportError as error:
+            expected = named or (kind is DirectML and sys.platform == "win32")
+            yield not expected, f"{kind.label}: {error}"
+        else:
+            yield from check_device(device, context)

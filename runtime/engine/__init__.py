@@ -1,0 +1,1 @@
+"""Runs a program on a device, and chooses which."""

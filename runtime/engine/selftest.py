@@ -1,0 +1,106 @@
+"""Compares a device's logits with those stored at build time, because a driver can be wrong without failing."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from pydantic import ValidationError
+from tokenizers import Tokenizer
+
+from runtime.bundle import SELF_TEST, TOKENIZER, Bundle, Record
+from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.engine.runner import Runner
+from runtime.engine.scores import Scores, largest
+from runtime.engine.sequence import Sequence
+from runtime.errors import DeltaportError, describe
+from runtime.providers.cpu import Cpu
+from runtime.providers.device import Wishes
+from runtime.providers.errors import device_errors
+
+TOLERANCE = 0.2
+"""Of the relative error. Float16 and int8 arithmetic stay under 0.06, and a broken kernel gives about 1."""
+CONTEXT = 640
+"""Room for the text, and for the padding of the widest call."""
+
+_TEXT = "The ferry left at 7:45, and by noon the fog had lifted. Mara wrote in her log: def tide(hour): return 3"
+_POSITIONS = [*range(7), *range(23, 32), *range(127, 132)]
+_PROBES = 32
+
+
+class Expected(Record):
+    tokens: list[int]
+    positions: list[int]
+    ids: list[list[int]]
+    """For each of `positions`, the most likely tokens and some spread over the vocabulary."""
+    logits: list[list[float]]
+
+
+def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray] | None = None) -> None:
+    """Stores the logits of the bundle's most exact program, or those that `compute(tokens, positions)` gives."""
+    vocabulary = bundle.manifest.vocabulary
+    words = Tokenizer.from_str((bundle.folder / TOKENIZER).read_text("utf-8")).encode(_TEXT).ids
+    tokens = np.resize(words, _POSITIONS[-1] + 1).tolist()
+    logits = compute(tokens, _POSITIONS) if compute else _exact_logits(bundle, tokens)
+    if not np.isfinite(logits).all():
+        raise DeltaportError("the built model computes NaN or infinite logits")
+    spread = np.linspace(0, vocabulary - 1, _PROBES, dtype=int)
+    ids = np.array([[*largest(row[:vocabulary], _PROBES), *spread] for row in logits])
+    values = [[float(f"{value:.4g}") for value in row] for row in np.take_along_axis(logits, ids, 1)]
+    expected = Expected(tokens=tokens, positions=_POSITIONS, ids=ids.tolist(), logits=values)
+    (bundle.folder / SELF_TEST).write_text(expected.model_dump_json())
+
+
+def error(runner: Runner, sequence: Sequence) -> float:
+    """The relative error of the logits, at the worst of the runner's widths. `sequence` needs `CONTEXT`."""
+    path = runner.device.bundle.folder / SELF_TEST
+    try:
+        expected = Expected.model_validate_json(path.read_bytes())
+    except ValidationError as invalid:
+        raise DeltaportError(f"{path} is damaged: {describe(invalid)}") from None
+    widths = runner.widths if runner.program.padded else (1, VERIFY_WIDTH, *runner.widths)
+    return float(np.max([np.mean(list(_errors(runner, sequence, width, expected))) for width in widths]))
+
+
+def _errors(runner: Runner, sequence: Sequence, width: int, expected: Expected) -> Iterator[float]:
+    for position, scores in _calls(runner, sequence, width, expected.tokens):
+        if position in expected.positions:
+            index = expected.positions.index(position)
+            found, wanted = scores.fetch()[expected.ids[index]], np.array(expected.logits[index])
+            yield (found - wanted).std() / max(wanted.std(), 1e-6) if _candidates_agree(scores) else np.inf
+
+
+def _calls(runner: Runner, sequence: Sequence, width: int, tokens: list[int]) -> Iterator[tuple[int, Scores]]:
+    """Reads the text in three or more calls of one width, so that a recording is replayed with new inputs.
+
+    Where it can, a call reads one token too many and takes it back. A last single token shows what the state holds.
+    """
+    runner.rewind(sequence, 0)
+    narrow = width <= VERIFY_WIDTH
+    for end in (1, 3, 4) if width < VERIFY_WIDTH else (7, 24, 28) if narrow else (7, 24, 128):
+        while (start := len(sequence)) < end:
+            read = tokens[start : min(start + width, end + (narrow and runner.program.speculates))]
+            call = runner.forward(sequence, runner.embed(read, start), width if runner.program.padded else None)
+            yield from enumerate(call.all_scores(), start) if narrow else [(start + len(read) - 1, call.scores())]
+            call.commit(min(len(read), end - start))
+    yield end, runner.read(sequence, [tokens[end]]).scores()
+
+
+def _candidates_agree(scores: Scores) -> bool:
+    """Sampling reads the device's candidates, so they must be the largest logits under their own ids."""
+    if scores.packed_best is None:
+        return True
+    logits, (values, ids) = scores.fetch()[: scores.vocabulary], scores.packed_best.reshape(2, -1)
+    if len(np.intersect1d(ids, np.arange(len(logits)))) != len(ids):
+        return False
+    return all(np.allclose(values, logits[some]) for some in (ids.astype(int), largest(logits, len(ids))))
+
+
+def _exact_logits(bundle: Bundle, tokens: list[int]) -> np.ndarray:
+    device, rows = Cpu(bundle, Wishes()), []
+    with device_errors():
+        runner = Runner(device, [*device.programs.values()][-1])
+        sequence = runner.start(len(tokens))
+        for position in _POSITIONS:
+            while (missing := position + 1 - len(sequence)) > 0:
+                call = runner.read(sequence, tokens[len(sequence) :][: runner.span(sequence, missing)])
+            rows.append(call.scores().fetch().copy())
+    return np.stack(rows)

@@ -1,0 +1,89 @@
+"""What a model has read of one text: its keys, and the states and caches that they led to."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from runtime.bundle import Program
+from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.providers.device import Buffer, Device
+
+FIRST_CAPACITY = 2048
+"""Caches start with room for this many tokens, and double. DirectML's calls cost by their size, not by their use."""
+SLOTS = "slots"
+"""The name of the buffer that holds 0, 1, 2... for each row of a cache."""
+
+Arrays = dict[str, np.ndarray]
+
+
+class Sequence:
+    """Recurrent states alternate between two sides, so that a call can be taken back. Caches are written in place."""
+
+    def __init__(self, device: Device, program: Program, context: int) -> None:
+        self.device, self.program, self.context = device, program, context
+        self.keys: list[int] = []
+        """What identifies each row that the caches hold. For a token, that is its id."""
+        self.settled = True
+        """Whether the recurrent states, too, stand at the end of `keys`. An interrupted change leaves it False."""
+        self.side = 0
+        """The side that holds the states."""
+        self.spare = min(
+            (width for width in program.widths if program.padded and width >= VERIFY_WIDTH), default=VERIFY_WIDTH
+        )
+        """Further rows in each cache, for padding that passes the end: enough for the narrowest graph for prompts."""
+        self.capacity = 0
+        self.calls: dict[tuple[object, ...], Callable[[], None]] = {}
+        """The calls that are bound to its buffers."""
+        self._caches: dict[str, Buffer] = {}
+        self._sides = [{name: self._zeros(s.shape, s.dtype) for name, s in program.states.items()} for _ in range(2)]
+        self.reserve(1)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(self._sides[0])
+
+    def buffer(self, name: str, side: int) -> Buffer:
+        return self._caches.get(name) or self._sides[side][name]
+
+    def unsettle(self, kept: int) -> None:
+        """Comes before any change to the states, or to the caches after their first `kept` rows."""
+        self.settled = False
+        del self.keys[kept:]
+
+    def settle(self, keys: list[int], side: int) -> None:
+        """Ends a change, after which the states on `side` have also read `keys`."""
+        self.keys += keys
+        self.side, self.settled = side, True
+
+    def reserve(self, needed: int, shrink: bool = False) -> None:
+        """Makes room in the caches for `needed` tokens."""
+        capacity = min(self.context, max(FIRST_CAPACITY, 1 << (needed - 1).bit_length()))
+        resizes = capacity > self.capacity or (shrink and 4 * capacity <= self.capacity)
+        if not resizes or not (layout := self.program.caches):
+            return
+        rows = capacity + self.spare
+        caches = {name: self._zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
+        for name, buffer in caches.items() if self.keys else ():
+            self.device.write(buffer, self.device.read(self._caches[name])[:, :, : len(self)])
+        caches[SLOTS] = self.device.allocate(np.arange(rows, dtype=np.int32))
+        self.calls, self._caches, self.capacity = {}, caches, capacity  # last, so that a failure above loses nothing
+
+    def states(self) -> Arrays:
+        return {name: self.device.read(buffer).copy() for name, buffer in self._sides[self.side].items()}
+
+    def caches(self) -> Arrays:
+        return {name: self.device.read(self._caches[name])[:, :, : len(self)].copy() for name in self.program.caches}
+
+    def restore(self, keys: list[int], kept: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Stands at the end of `keys`. `arrays` are the states, and the caches unless all `keys` are `kept`."""
+        self.unsettle(kept)
+        self.reserve(len(keys))
+        for name, array in arrays.items():
+            self.device.write(self.buffer(name, self.side), array)
+        self.settle(keys[kept:], self.side)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        return self.device.allocate(np.zeros(shape, dtype))

@@ -1,0 +1,114 @@
+"""Picks tokens from logits, exactly, while reading as few of them from the device as it can."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from runtime.engine.scores import Scores, largest
+from runtime.errors import DeltaportError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in the order: presence penalty, temperature, top-k, top-p, min-p. A temperature of 0 is greedy."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that the reply already holds."""
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, valid, allowed in (
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= 0 and self.top_k % 1 == 0, "a whole number, or 0 for all"),
+            ("top_p", 0 <= self.top_p <= 1, "between 0 and 1"),
+            ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "between -2 and 2"),
+        ):
+            if not valid:
+                raise DeltaportError(f"{name} must be {allowed}, not {getattr(self, name)}")
+
+
+class Processor(Protocol):
+    """Changes the logits before a token is drawn."""
+
+    only_lowers: bool
+    """If no logit ever rises, a GPU's candidates can spare the rest of the row."""
+
+    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        """New logits for the tokens `ids`."""
+
+    def accept(self, token: int) -> None:
+        """Learns of each token that is drawn."""
+
+
+class PresencePenalty:
+    def __init__(self, penalty: float, vocabulary: int, present: Iterable[int]) -> None:
+        self.only_lowers, self._penalty = penalty >= 0, penalty
+        self._penalties = np.zeros(vocabulary, np.float32)
+        self._penalties[list(present)] = penalty
+
+    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        return logits - self._penalties[ids]
+
+    def accept(self, token: int) -> None:
+        self._penalties[token] = self._penalty
+
+
+class Sampler:
+    """Draws one random number a token, so a seed gives the same reply however the logits were computed."""
+
+    def __init__(
+        self, sampling: Sampling, vocabulary: int, presence: Iterable[int] = (), processors: Iterable[Processor] = ()
+    ) -> None:
+        self.sampling, self._processors = sampling, list(processors)
+        self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        if sampling.presence_penalty:
+            self._processors.append(PresencePenalty(sampling.presence_penalty, vocabulary, presence))
+
+    def pick(self, scores: Scores) -> int:
+        ids, weights = self.distribution(scores)
+        totals = weights.cumsum(dtype=np.float64)
+        token = int(ids[totals.searchsorted(self._random.random() * totals[-1], side="right")])
+        for processor in self._processors:
+            processor.accept(token)
+        return token
+
+    def distribution(self, scores: Scores) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that may come next, with weights in proportion to their probabilities."""
+        settings = self.sampling
+        ids, logits = self._top_k(scores, int(settings.top_k) if settings.temperature else 1)
+        if not np.isfinite(peak := logits.max()):
+            raise DeltaportError("the model computed NaN or infinite logits. Check it with python -m runtime.doctor")
+        weights = np.exp((logits - peak) / np.float64(settings.temperature or 1))
+        if settings.top_p < 1:
+            total = weights.sum()
+            # Tokens under this floor weigh too little in all to be in the nucleus, so they need no sorting.
+            likely = np.flatnonzero(weights >= (1 - settings.top_p) * total / len(weights) / 2)
+            order = likely[np.argsort(-weights[likely], kind="stable")]
+            nucleus = order[: weights[order].cumsum().searchsorted(settings.top_p * total) + 1]
+            ids, weights = ids[nucleus], weights[nucleus]
+        kept = weights >= settings.min_p
+        return ids[kept], weights[kept]
+
+    def _top_k(self, scores: Scores, k: int) -> tuple[np.ndarray, np.ndarray]:
+        if k and scores.packed_best is not None and all(processor.only_lowers for processor in self._processors):
+            ids, raw = scores.best(k)
+            logits = self._processed(ids, raw)
+            order = largest(logits, k)
+            if logits[order[-1]] >= raw[-1]:  # no token outside the candidates can beat these
+                return ids[order], logits[order]
+        logits = self._processed(slice(None), scores.fetch()[: scores.vocabulary])
+        ids = largest(logits, k) if k else np.arange(len(logits))
+        return ids, logits[ids]
+
+    def _processed(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        for processor in self._processors:
+            logits = processor(ids, logits)
+        return logits

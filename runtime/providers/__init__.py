@@ -1,0 +1,1 @@
+"""Adapters, sessions and buffers: one file for each provider. Only `adapters` works without ONNX Runtime."""

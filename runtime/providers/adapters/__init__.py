@@ -1,0 +1,37 @@
+"""The machine's GPUs, and the choice among them."""
+
+import platform
+import sys
+
+import psutil
+
+from runtime.errors import DeltaportError
+from runtime.providers.adapters.adapter import Adapter
+from runtime.providers.adapters.dxgi import dxgi_adapters
+from runtime.providers.adapters.vulkan import vulkan_adapters
+
+__all__ = ["Adapter", "choose_adapter", "list_adapters"]
+
+
+def list_adapters() -> list[Adapter]:
+    if sys.platform == "darwin":
+        return [Adapter(0, "Apple GPU", platform.mac_ver()[0], 0, psutil.virtual_memory().total)]
+    return dxgi_adapters() if sys.platform == "win32" else vulkan_adapters()
+
+
+def choose_adapter(adapters: list[Adapter], wanted: int | str | None) -> Adapter:
+    """Picks by index or by part of the name. By default, takes the real GPU with the most memory of its own."""
+    if not adapters:
+        raise DeltaportError(
+            "Windows reports no DirectX 12 GPU" if sys.platform == "win32" else "Vulkan reports no GPU"
+        )
+    if wanted is not None:
+        text = str(wanted).casefold()
+        matches = [a for a in adapters if text == str(a.index)] or [
+            a for a in adapters if text in a.name.casefold() and len(text) > 1
+        ]
+        if not matches:
+            listed = ", ".join(f"{adapter.index} ({adapter.name})" for adapter in adapters)
+            raise DeltaportError(f"there is no adapter {wanted!r}. This machine has: {listed}")
+        adapters = matches
+    return max(adapters, key=lambda adapter: (not adapter.software, adapter.dedicated_bytes))

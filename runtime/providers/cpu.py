@@ -1,0 +1,54 @@
+"""The CPU provider. One session serves every size, because each would repack the weights for itself."""
+
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnxruntime as ort
+import psutil
+
+from runtime.bundle import Bundle, Graph, Program
+from runtime.providers.adapters import Adapter
+from runtime.providers.device import Buffer, Device, Wishes
+
+
+@dataclass(frozen=True, eq=False)
+class _HostBuffer(Buffer):
+    array: np.ndarray
+
+
+class Cpu(Device):
+    provider, label = "cpu", "the CPU"
+
+    def __init__(self, bundle: Bundle, wishes: Wishes) -> None:
+        super().__init__(bundle, wishes)
+        self.adapter = Adapter(
+            0, "CPU", f"{platform.node()} {platform.machine()}", 0, psutil.virtual_memory().available
+        )
+        self._sessions: dict[str, ort.InferenceSession] = {}
+
+    def session(self, program: Program, graph: Graph, sizes: Mapping[str, int]) -> ort.InferenceSession:
+        if graph.file not in self._sessions:
+            options = ort.SessionOptions()
+            options.intra_op_num_threads = self.wishes.threads or 0
+            # In the order of tracing. The default order leaves states for last, and holds their inputs until then.
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+            # Each session has its own threads, which must not spin while another session works.
+            config = {"session.force_spinning_stop": 1}
+            self._sessions[graph.file] = self._open(graph.file, options, ["CPUExecutionProvider"], **config)
+        return self._sessions[graph.file]
+
+    def allocate(self, array: np.ndarray) -> Buffer:
+        return _HostBuffer(ort.OrtValue.ortvalue_from_numpy(array), array.shape, array.dtype.name, array)
+
+    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+        self.read(buffer)[tuple(map(slice, array.shape))] = array
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        assert isinstance(buffer, _HostBuffer)
+        return buffer.array
+
+    def close(self) -> None:
+        super().close()
+        self._sessions.clear()

@@ -1,0 +1,122 @@
+"""What the engine needs of a provider: sessions, and buffers that stay on its device."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import ClassVar
+
+import numpy as np
+import onnxruntime as ort
+
+from runtime.bundle import Bundle, Graph, Program, Provider, Role
+from runtime.bundle.ports import Weight
+from runtime.bundle.weights import read_weight
+from runtime.errors import DeltaportError
+from runtime.providers.adapters import Adapter
+
+ort.disable_telemetry_events()
+
+VERSION = tuple(map(int, re.findall(r"\d+", ort.__version__)[:3]))
+"""Of the installed ONNX Runtime."""
+
+
+@dataclass(frozen=True)
+class Wishes:
+    adapter: int | str | None = None
+    """A GPU's index, or a part of its name."""
+    threads: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    value: ort.OrtValue
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Device(ABC):
+    """Finding a device starts nothing on it. The constructor raises `DeltaportError` if there is none."""
+
+    provider: ClassVar[Provider]
+    label: ClassVar[str]
+    """The provider's name in a sentence."""
+    adapter: Adapter
+
+    def __init__(self, bundle: Bundle, wishes: Wishes) -> None:
+        self.bundle, self.wishes = bundle, wishes
+        self._weights: dict[tuple[object, ...], Buffer] = {}
+        self._recordings = count(1)
+
+    @property
+    def programs(self) -> dict[str, Program]:
+        """Those that the installed ONNX Runtime can load on this device, best first."""
+        programs = self.bundle.manifest.programs.items()
+        return {name: p for name, p in programs if p.provider == self.provider and p.onnxruntime <= VERSION}
+
+    @property
+    def software(self) -> list[str]:
+        """The versions of all that stands between a graph and the hardware."""
+        return [ort.__version__, self.adapter.driver]
+
+    @abstractmethod
+    def session(self, program: Program, graph: Graph, sizes: Mapping[str, int]) -> ort.InferenceSession:
+        """A session that serves at least these `sizes` of "tokens" and "context"."""
+
+    @abstractmethod
+    def allocate(self, array: np.ndarray) -> Buffer:
+        """A buffer that starts as `array`, which the caller gives up."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+        """Fills a buffer. If `array` is smaller, it fills the start of each axis and the rest is unspecified."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer) -> np.ndarray:
+        """The buffer's contents, valid until the buffer is next written."""
+
+    def weight(self, port: Weight, shape: tuple[int, ...], dtype: str) -> Buffer:
+        """The one copy that all graphs share."""
+        if (port, shape, dtype) not in self._weights:
+            self._weights[port, shape, dtype] = self.allocate(read_weight(self.bundle, port, shape, dtype))
+        return self._weights[port, shape, dtype]
+
+    def bind(
+        self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+    ) -> Callable[[], None]:
+        """A call on fixed buffers. A GPU records its first run, and then replays that."""
+        binding, options = session.io_binding(), ort.RunOptions()
+        for name, buffer in inputs.items():
+            binding.bind_ortvalue_input(name, buffer.value)
+        for name, buffer in outputs.items():
+            binding.bind_ortvalue_output(name, buffer.value)
+        options.add_run_config_entry("gpu_graph_id", str(next(self._recordings)))
+        return partial(session.run_with_iobinding, binding, options)
+
+    def close(self) -> None:
+        """Lets go of whatever holds weights."""
+        self._weights.clear()
+
+    def _file(self, role: Role) -> str:
+        """A graph that belongs to the provider, and is the same in all its programs."""
+        for program in self.programs.values():
+            if graph := program.graph(role):
+                return graph.file
+        raise DeltaportError(f"the bundle has no graphs for {self.label}")
+
+    def _open(
+        self, file: str, options: ort.SessionOptions, providers: list[object] | None = None, **config: int
+    ) -> ort.InferenceSession:
+        options.log_severity_level = 4  # errors arrive as exceptions
+        for key, value in config.items():
+            options.add_session_config_entry(key, str(value))
+        return ort.InferenceSession(self.bundle.folder / file, options, providers, enable_fallback=0)
+
+
+def filling(buffer: Buffer, array: np.ndarray) -> np.ndarray:
+    """`array` in the buffer's type and shape. The rest is zeros, because a stale NaN would survive masking."""
+    if array.shape != buffer.shape:
+        array = np.pad(array, [(0, size - given) for size, given in zip(buffer.shape, array.shape, strict=True)])
+    return np.ascontiguousarray(array, buffer.dtype)

@@ -1,0 +1,1 @@
+"""What the commands share: their options, the keyboard and the screen."""

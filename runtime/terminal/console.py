@@ -1,0 +1,77 @@
+"""The chat's keyboard and screen. Only answers go to standard output, so a pipe gets nothing else."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TextIO
+
+from prompt_toolkit import PromptSession, print_formatted_text
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.formatted_text import FormattedText
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+from runtime.text.parser import Piece
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def read_entries(commands: Iterable[str]) -> Iterator[str]:
+    """Yields what the user enters until the input ends. From a pipe, each line is one entry."""
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    keys = KeyBindings()
+
+    @keys.add("c-j")
+    @keys.add("escape", "enter")
+    def _(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("enter")
+    def _(event: KeyPressEvent) -> None:
+        event.current_buffer.validate_and_handle()
+
+    session: PromptSession[str] = PromptSession(
+        "> ",
+        multiline=True,
+        prompt_continuation="  ",
+        key_bindings=keys,
+        completer=WordCompleter(list(commands), sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+    )
+    with suppress(EOFError):
+        while True:
+            with suppress(KeyboardInterrupt):  # Ctrl-C drops the entry, and not the chat.
+                yield session.prompt()
+
+
+def note(text: str) -> None:
+    """Shows a line that is not the model's."""
+    _write(text + "\n", sys.stderr, "fg:ansibrightblack")
+
+
+def show(pieces: Iterable[Piece]) -> None:
+    """Streams a reply, with its reasoning set apart."""
+    reasoning = False
+    try:
+        for piece in pieces:
+            if reasoning != bool(piece.reasoning):
+                reasoning = not reasoning
+                _write("Thinking: " if reasoning else "\n\n", sys.stderr, "fg:ansibrightblack")
+            if reasoning:
+                _write(piece.reasoning, sys.stderr, "fg:ansibrightblack italic")
+            else:
+                _write(piece.text, sys.stdout)
+    finally:
+        _write("\n", sys.stderr if reasoning else sys.stdout)
+
+
+def _write(text: str, stream: TextIO, style: str = "") -> None:
+    if stream.isatty():
+        text = CONTROL_CHARACTERS.sub("", text)  # A terminal would obey them.
+    if style and stream.isatty():
+        print_formatted_text(FormattedText([(style, text)]), end="", file=stream, include_default_pygments_style=False)
+    else:
+        print(text, end="", file=stream, flush=True)

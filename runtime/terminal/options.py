@@ -1,0 +1,60 @@
+"""Command-line options and output settings that the commands share."""
+
+import io
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from runtime.engine.choice import AUTO
+from runtime.generation.prefixes import STATE_BUDGET
+from runtime.model import Model
+from runtime.providers.table import PROVIDERS
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def adapter(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def add_model_options(parser: ArgumentParser, optional: bool = False) -> None:
+    """Adds the bundle's folder, as `bundle`, and the options of `Model.load`."""
+    parser.add_argument("bundle", metavar="DIR", nargs="?" if optional else None, help="a folder made by export.build")
+    group = parser.add_argument_group("loading")
+    add = group.add_argument
+    add("--provider", choices=(AUTO, *PROVIDERS), default=AUTO, help="auto takes the fastest, and no other falls back")
+    add("--adapter", type=adapter, help="a GPU's index or a part of its name, as runtime.doctor lists them")
+    add("--context", type=positive, metavar="N", help="tokens that prompt and reply can have together (default: 4096)")
+    add("--threads", type=positive, metavar="N", help="CPU threads")
+    add("--no-speculate", dest="speculate", action="store_false", help="decode one token at a time")
+    add("--state-budget", type=positive, default=STATE_BUDGET >> 20, metavar="MIB", help="memory for kept states")
+
+
+def load_model(arguments: Namespace) -> Model:
+    """The model's notes reach standard error by themselves, as warnings of the `logging` module."""
+    return Model.load(
+        arguments.bundle,
+        arguments.provider,
+        arguments.context,
+        threads=arguments.threads,
+        adapter=arguments.adapter,
+        speculate=arguments.speculate,
+        state_budget=arguments.state_budget << 20,
+    )
+
+
+def describe_model(model: Model) -> str:
+    """Says what runs where."""
+    place = PROVIDERS[model.provider].label + ("" if model.adapter == "CPU" else f" ({model.adapter})")
+    context = f", with a context of {model.context:,} tokens" if model.bundle.manifest.max_context else ""
+    return f"{model.name} on {place}{context}"
+
+
+def use_utf8() -> None:
+    """Makes pipes and files carry UTF-8, where Windows would pick a code page that lacks most characters."""
+    for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8"), (sys.stderr, "utf-8")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else encoding, errors="replace")

@@ -14,20 +14,24 @@ from runtime.providers.device import VERSION, Wishes
 from runtime.providers.table import PROVIDERS
 
 
-def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGET, provider=None):
-    """With all its widths, however slow the device. `provider` runs it on another one than it was made for."""
+def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGET, provider=None, fast=False):
+    """With all its widths, however slow the device. `provider` runs it on another one than it was made for.
+
+    With `fast`, the device passes for one that is quick enough to leap.
+    """
     bundle = Bundle.open(folder)
     program = bundle.manifest.programs[name]
     if program.onnxruntime > VERSION:
         pytest.skip(f"this version of ONNX Runtime lacks an operator of the program {name}")
-    runner = Runner(PROVIDERS[provider or program.provider](bundle, Wishes()), program)
+    seconds = {width: (64 + width) * (1e-6 if fast else 1) for width in program.widths}
+    runner = Runner(PROVIDERS[provider or program.provider](bundle, Wishes()), program, seconds)
     return Decoder(Engine(runner, runner.start(context), []), speculate, budget)
 
 
 def self_test_error(folder, name, widths=None, **options):
-    decoder = open_program(folder, name, selftest.CONTEXT, **options)
-    decoder.runner.widths = widths or decoder.runner.widths
-    return selftest.error(decoder.runner, decoder.sequence)
+    runner = open_program(folder, name, 2, **options).runner
+    runner.widths = widths or runner.widths
+    return selftest.error(runner)
 
 
 def logits_in_calls(decoder, tokens, lengths):
@@ -49,7 +53,9 @@ class Oracle:
     def __init__(self, reply, seed=0):
         self.reply, self.random = reply, np.random.default_rng(seed)
 
-    def start(self, prompt):
+    drafting = False
+
+    def start(self, prompt, leaps):
         self.given = 0
 
     def propose(self, call, new, limit):

@@ -11,11 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.definition import Definition
+from export.graphs import lookahead
 from export.graphs.step import TracedStep
 from export.graphs.target import Target
 from export.graphs.tracer import TOKENS, Tracer
 from runtime.bundle import StoredMatrix, StoredTensor
+from runtime.bundle.plan import plan_layout
 from runtime.bundle.ports import CANDIDATES, Next, Port, Signal, State, Tape
+from runtime.bundle.weights import embedding_name
 
 
 @dataclass
@@ -82,6 +85,30 @@ class TracedModel:
             hidden = self._hidden(tracer, width) * head.restore
             last = head.draft_norm(step.last_row(self.parts["draft"](hidden, step.embedded, step)))
         return tracer.builder.cut(self._signals(tracer, last=last) | self._next(tracer, step.after_all))
+
+    def embed(self) -> onnx.ModelProto:
+        """Makes `feed` and `count` from one small upload. Each row has a token, its four digits, and the count."""
+        with self._tracing() as tracer:
+            tokens, digits, counts = tracer.input("ids", (TOKENS, 6), port=Signal(kind="ids")).split([1, 4, 1], 1)
+            outputs = {"feed": self._feed(tracer, tokens, digits), "count": counts[:1].flatten().int()}
+        return tracer.builder.cut({name: tracer.name(value) for name, value in outputs.items()})
+
+    def advance(self, vocabulary: int) -> onnx.ModelProto:
+        """Makes the feed of the next token from the head's candidates and a plan, and renews the plan."""
+        layout = plan_layout(vocabulary)
+        with self._tracing() as tracer:
+            candidates = tracer.input("candidates", (1, 2 * min(CANDIDATES, vocabulary)))
+            row = tracer.input("plan", (1, sum(layout.values())), port=Signal(kind="plan"))
+            plan = dict(zip(layout, row.split(list(layout.values()), 1), strict=True))
+            token = torch.where(plan["token"] < 0, lookahead.draw(candidates, plan), plan["token"])
+            feed, next_plan = self._feed(tracer, token, plan["digits"]), lookahead.advanced(plan, token, candidates)
+        return tracer.builder.cut({"feed": tracer.name(feed)} | self._signals(tracer, next_plan=next_plan))
+
+    def _feed(self, tracer: Tracer, tokens: Tensor, digits: Tensor) -> Tensor:
+        rows, hidden = self.definition.table_rows, self.definition.hidden
+        table = tracer.bind(torch.empty(rows, hidden, device="meta"), embedding_name(self.tensors))
+        embedded = lookahead.table_rows(tracer.packed(table) or table, tokens.int().flatten())
+        return torch.cat([embedded[:, :hidden] * self.parts["head"].embedding_scale, digits], 1)
 
     def _logits(self, tracer: Tracer, width: int) -> Tensor:
         hidden, rows, columns = self._hidden(tracer, width), self.definition.table_rows, self.definition.hidden

@@ -81,6 +81,9 @@ def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.Mode
     yield ("head", None), model.head(vocabulary)
     if drafts and target.guess_graph:
         yield ("guess", None), model.guess(vocabulary)
+    if target.leaps:
+        yield ("embed", None), model.embed()
+        yield ("advance", None), model.advance(vocabulary)
     for width in target.widths if target.padded else [None]:
         verifies = target.speculates and (width is None or 1 < width <= VERIFY_WIDTH)
         body, commit = model.body(width or TOKENS, verifies)

@@ -53,6 +53,8 @@ class Target:
     """Gives the k largest of each row and their ids, so that the other logits can stay on the device."""
     guess_graph: bool = False
     """Whether the draft layer's guess needs a graph of its own, because picking candidates is slow."""
+    leaps: bool = False
+    """Whether round trips cost it so much that it gets the graphs to decode several tokens by itself."""
 
     # Finished graphs
     own_graphs: Mapping[Role, Callable[[], onnx.ModelProto]] = field(default_factory=dict)

@@ -16,7 +16,7 @@ ALIGNMENT = 64
 """Every tensor starts at a multiple of this many bytes."""
 
 Provider = Literal["dml", "webgpu", "cpu"]
-Role = Literal["body", "commit", "reset", "head", "draft", "guess", "transfer", "anchor"]
+Role = Literal["body", "commit", "reset", "head", "draft", "guess", "embed", "advance", "transfer", "anchor"]
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+$")]
 
 

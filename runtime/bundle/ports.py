@@ -70,7 +70,9 @@ class Tape(Record):
 class Signal(Record):
     """A value that a graph has at most one of. docs/bundles.md describes each."""
 
-    kind: Literal["count", "slots", "zero", "hidden", "last", "logits", "candidates", "best"]
+    kind: Literal[
+        "count", "slots", "zero", "hidden", "last", "logits", "candidates", "best", "ids", "plan", "next_plan"
+    ]
 
 
 Port = Annotated[Weight | State | Cache | Next | Feed | Tape | Signal, Field(discriminator="kind")]

@@ -1,6 +1,6 @@
 """Reads the mapped weights file: rows of the embedding, and whole tensors in the form that a graph takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -8,14 +8,12 @@ from runtime.bundle.folder import Bundle
 from runtime.bundle.ports import Weight
 
 
-def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
-    """One byte for each code along the last axis, low bits first."""
-    fields = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
-    return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)
+def byte_codes(bits: int) -> np.ndarray:
+    """For each value of a byte, the codes that it holds, low bits first: (256, 8 / bits) in float32."""
+    return (np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1).astype(np.float32)
 
 
-_BYTES = np.arange(256, dtype=np.uint8)[:, None]
-WIDENED = (unpack(_BYTES, 2) + 6).reshape(256, 2, 2) @ np.array([1, 16], np.uint8)
+WIDENED = ((byte_codes(2) + 6).reshape(256, 2, 2) @ [1, 16]).astype(np.uint8)
 """For each byte of 2-bit codes around a zero of 2, the two bytes of 4-bit codes around a zero of 8."""
 
 
@@ -28,19 +26,22 @@ def read_weight(bundle: Bundle, port: Weight, shape: tuple[int, ...], dtype: str
     return np.ascontiguousarray(rows[: shape[0]], dtype)
 
 
+def embedding_name(tensors: Iterable[str]) -> str:
+    """A tied table is stored once, as the head's."""
+    return "embedding.weight" if any(name.startswith("embedding.weight") for name in tensors) else "output.weight"
+
+
 class Embedding:
     """Looks tokens up on the host, so that the table takes no memory on a GPU."""
 
     def __init__(self, bundle: Bundle) -> None:
         manifest = bundle.manifest
-        tied = not any(name.startswith("embedding.weight") for name in manifest.tensors)
-        table = "output.weight" if tied else "embedding.weight"
+        table = embedding_name(manifest.tensors)
         names = [name for name in manifest.tensors if name.startswith(table)]
         self._parts = {name.removeprefix(table): np.asarray(bundle.tensor(name)) for name in names}
         self._scale = np.array(bundle.tensor("head.embedding_scale"))
         self._layout = manifest.matrices.get(table)
-        self._codes = unpack(_BYTES, self._layout.bits if self._layout else 8).astype(np.float32)
-        """The codes in each byte."""
+        self._codes = byte_codes(self._layout.bits if self._layout else 8)
 
     def rows(self, tokens: Sequence[int]) -> np.ndarray:
         """The first layer's input, (tokens, hidden) in float32."""

@@ -10,7 +10,7 @@ import numpy as np
 from runtime.bundle import Bundle, Program
 from runtime.doctor.machine import Finding, gib
 from runtime.engine.choice import AUTO, Speed, checked_context, find_gpu
-from runtime.engine.trial import try_apart, try_here
+from runtime.engine.trial import try_device
 from runtime.errors import DeltaportError
 from runtime.providers.cpu import Cpu
 from runtime.providers.device import Device, Wishes
@@ -38,7 +38,7 @@ def check_device(device: Device, context: int) -> Iterator[Finding]:
             yield False, f"{need}, but has {gib(room)}. Lower --context, or build a smaller bundle with --max-size"
             return
         yield True, f"{need}, and has {gib(room)}"
-    trial = (try_here if isinstance(device, Cpu) else try_apart)(device, fresh=True)
+    trial = try_device(device, trust="nothing")
     for attempt in trial.attempts:
         verdict = f"logits of the graphs {attempt.program!r} {'do NOT match' if attempt.fault else 'match'} the build's"
         text = attempt.fault if attempt.error is None else f"{verdict} (relative error {attempt.error:.4f})"

@@ -6,7 +6,7 @@ from itertools import pairwise
 from runtime.bundle import Bundle
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
-from runtime.engine.trial import Trial, try_apart, try_here
+from runtime.engine.trial import Trial, try_device
 from runtime.errors import DeltaportError
 from runtime.providers.cpu import Cpu
 from runtime.providers.device import Device, Wishes
@@ -59,7 +59,7 @@ def open_engine(bundle: Bundle, provider: str, context: int | None, wishes: Wish
         return _fastest(bundle, context, wishes)
     try:
         device = PROVIDERS[provider](bundle, wishes)
-        return _load(device, try_here(device), context)
+        return _load(device, try_device(device, trust="success"), context)
     except DeltaportError as error:
         raise DeltaportError(f"cannot use {PROVIDERS[provider].label}: {error}") from error
 
@@ -86,12 +86,11 @@ def find_gpu(kind: type[Device], bundle: Bundle, wishes: Wishes) -> Device:
 
 
 def _fastest(bundle: Bundle, context: int, wishes: Wishes) -> Engine:
-    """Each GPU provider is tried in a process of its own, so only one of them holds the weights at a time."""
     sound, faults = list[tuple[Device, Trial]](), dict[str, str]()
     for kind in GPUS:
         try:
             device = find_gpu(kind, bundle, wishes)
-            if (trial := try_apart(device)).fault:
+            if (trial := try_device(device, trust="all")).fault:
                 raise DeltaportError(trial.fault)
             sound.append((device, trial))
         except DeltaportError as error:
@@ -103,7 +102,8 @@ def _fastest(bundle: Bundle, context: int, wishes: Wishes) -> Engine:
             engine = _load(device, trial, context)
         except DeltaportError as error:
             faults[device.label] = str(error)
-            device.close()
+        if device.label in faults:
+            device.close()  # only here, where the error no longer holds its buffers
             continue
         reasons = [f"Chose {device.label}, which {Speed.of(trial)}."]
         reasons += [f"{slower.label} {Speed.of(theirs)}." for slower, theirs in sound]
@@ -112,7 +112,7 @@ def _fastest(bundle: Bundle, context: int, wishes: Wishes) -> Engine:
     if wishes.adapter is not None:
         raise DeltaportError("; ".join(f"cannot use {label}: {fault}" for label, fault in faults.items()))
     device = Cpu(bundle, wishes)
-    engine = _load(device, try_here(device), context)
+    engine = _load(device, try_device(device, trust="success"), context)
     why = ". Nor on ".join(f"{label}: {fault}" for label, fault in faults.items())
     return replace(engine, notes=[f"Running on the CPU, not on {why}.", *engine.notes])
 
@@ -123,7 +123,7 @@ def _load(device: Device, trial: Trial, context: int) -> Engine:
     passed = trial.attempts[-1]
     notes = [f"Using the plainer, slower graphs {b.program!r}, because {a.fault}." for a, b in pairwise(trial.attempts)]
     with device_errors():
-        runner = Runner(device, device.programs[passed.program], tuple(passed.seconds))
+        runner = Runner(device, device.programs[passed.program], passed.seconds)
         sequence = runner.start(context)
         runner.read(sequence, [0]).scores()  # graphs load on first use, and a model that does not fit should fail here
         runner.rewind(sequence, 0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime.engine.graphs import Wiring
+from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Call, Runner
 from runtime.engine.sequence import Sequence
 
@@ -24,18 +24,17 @@ class Drafter:
     def guess(self) -> tuple[int, float]:
         """The layer's choice for the token after those it has seen, and about how likely it finds it."""
         if self.runner.program.graph("guess"):
-            buffers = self.runner.graphs.run("guess", 1, None, Wiring(hidden=self._row))
+            buffers = self.runner.graphs.run("guess", 1, routes={"hidden": self._row})
             token, chance = self.runner.device.read(buffers["best"])[0]
             return int(token), float(chance)
-        ids, logits = self.runner.head(1, self._row)[0].best(16)
+        ids, logits = self.runner.head(1, {"hidden": self._row})[0].best(16)
         return int(ids[0]), float(1 / np.exp(logits - logits[0]).sum())
 
     def follow_guess(self, token: int) -> None:
         self._row, self._other_row = self._other_row, self._row
-        self._run([token], 1, self._other_row)
+        self._run([token], 1, {"hidden": self._other_row})
 
-    def _run(self, tokens: list[int], width: int, hidden: str | None) -> None:
-        graphs = self.runner.graphs
-        uploads = graphs.uploads(self.runner.embed(tokens, self._slot), width)
-        graphs.run("draft", width, self.sequence, Wiring(hidden=hidden, last=self._row), **uploads)
+    def _run(self, tokens: list[int], width: int, hidden: dict[str, str]) -> None:
+        uploads = self.runner.feed(Inputs(tokens, self._slot), width)
+        self.runner.graphs.run("draft", width, self.sequence, routes=hidden | {"last": self._row}, uploads=uploads)
         self._slot += len(tokens)

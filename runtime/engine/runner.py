@@ -1,17 +1,25 @@
 """Runs a model over a sequence, one call at a time."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
 
 from runtime.bundle import Program
-from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.bundle.ports import VERIFY_WIDTH, Feed
 from runtime.bundle.weights import Embedding
-from runtime.engine.graphs import Graphs, Inputs, Wiring
+from runtime.engine.graphs import Graphs, Inputs, digits
 from runtime.engine.scores import Scores
 from runtime.engine.sequence import Sequence
 from runtime.providers.device import Device
+
+FAST_TOKEN = 0.02
+"""A GPU that takes no more seconds for a token loses a share worth saving to each round trip."""
+_UNTIMED_OVERHEAD = 64
+"""Where nothing was timed, a call is taken to cost as much as this many tokens, beside its own."""
+_LAST = {"hidden": "last"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +33,9 @@ class Call:
     sides: tuple[int, int]
 
     @property
-    def hidden(self) -> str | None:
-        """Where its hidden states lie, for a `Wiring`."""
-        return "last" if self.width == 1 else None
+    def hidden(self) -> dict[str, str]:
+        """The route by which another graph reads its hidden states."""
+        return _LAST if self.width == 1 else {}
 
     @property
     def divisible(self) -> bool:
@@ -36,7 +44,7 @@ class Call:
 
     def scores(self) -> Scores:
         """What follows the last token."""
-        return self.runner.head(1, "last")[0]
+        return self.runner.head(1, _LAST)[0]
 
     def all_scores(self) -> list[Scores]:
         """What follows each token."""
@@ -49,32 +57,36 @@ class Call:
         assert self.divisible or not partly
         self.sequence.unsettle(self.inputs.slot)
         if (partly or program.padded) and program.graph("commit", self.width):  # a padded body leaves only a tape
-            wiring, counted = Wiring(self.sides), np.array([count], np.int32)
-            self.runner.graphs.run("commit", self.width, self.sequence, wiring, count=counted)
+            uploads = {"count": np.array([count], np.int32)}
+            self.runner.graphs.run("commit", self.width, self.sequence, self.sides, uploads=uploads)
         self.sequence.settle(self.inputs.keys[:count], self.sides[1])
 
 
 class Runner:
-    def __init__(self, device: Device, program: Program, widths: tuple[int, ...] | None = None) -> None:
-        """`widths` are those of the program that calls may have. By default, all."""
-        self.device, self.program, self.widths = device, program, widths or program.widths
+    def __init__(self, device: Device, program: Program, seconds: Mapping[int, float] | None = None) -> None:
+        """`seconds` has the widths that calls may have, each with the time of a call. By default, all may."""
+        self.device, self.program = device, program
+        self.seconds = seconds or {width: _UNTIMED_OVERHEAD + width for width in program.widths}
+        self.widths = sorted(self.seconds)
+        self.leaps = self.seconds.get(1, math.inf) <= FAST_TOKEN and program.graph("advance") is not None
+        """Whether the device looks up embeddings and draws tokens by itself, which spares it round trips."""
         self.graphs = Graphs(device, program)
         self._embedding, self._vocabulary = Embedding(device.bundle), device.bundle.manifest.vocabulary
         self._overwrites = all(state.in_place for state in program.states.values())
         """Whether a single token, which is never taken back, stays on its side. That spares the CPU a copy."""
-        self._latest: Call | None = None
+        self._feed = next(port for port in program.ports.values() if isinstance(port, Feed))
+        self.latest: Call | None = None
 
     def start(self, context: int) -> Sequence:
         return Sequence(self.device, self.program, context)
 
-    def embed(self, tokens: list[int], slot: int) -> Inputs:
-        return Inputs(tokens, self._embedding.rows(tokens), slot, np.arange(slot, slot + len(tokens)))
-
     def span(self, sequence: Sequence, tokens: int) -> int:
-        """How many of `tokens` the next call should read: the narrowest graph that two calls would do with."""
+        """How many of `tokens` the next call should read, by the width that would be soonest done with them all."""
         room = sequence.context + sequence.spare - len(sequence)
         widths = [width for width in self.widths if width <= room or not self.program.padded]
-        return min(tokens, next((width for width in widths if width > 1 and tokens <= 2 * width), widths[-1]))
+        if tokens >= widths[-1]:
+            return widths[-1]
+        return min(tokens, min(widths, key=lambda width: math.ceil(tokens / width) * self.seconds[width]))
 
     def width_for(self, tokens: int) -> int:
         return next(width for width in self.widths if width >= tokens) if self.program.padded else tokens
@@ -84,24 +96,37 @@ class Runner:
         assert sequence.settled
         assert inputs.slot == len(sequence)
         width = width or self.width_for(len(inputs))
-        uploads = self.graphs.uploads(inputs, width)
-        if self._latest and min(self._latest.width, width) > VERIFY_WIDTH:
-            self.device.read(self.graphs.rows["last"])  # or a GPU would queue a whole prompt, past any cancellation
+        uploads = self.feed(inputs, width)
+        if self.latest and min(self.latest.width, width) > VERIFY_WIDTH:
+            self.device.read(self.graphs.named["last"])  # or a GPU would queue a whole prompt, past any cancellation
         sequence.reserve(len(sequence) + max(len(inputs), width - sequence.spare))
-        sides = sequence.side, sequence.side if width == 1 and self._overwrites else 1 - sequence.side
-        self._latest = Call(self, sequence, inputs, width, sides)
+        sides = sequence.side, sequence.side if width == 1 and self._overwrites else int(sequence.side == 0)
+        self.latest = Call(self, sequence, inputs, width, sides)
         sequence.unsettle(len(sequence))
-        self.graphs.run("body", width, sequence, Wiring(sides), **uploads)
-        return self._latest
+        self.graphs.run("body", width, sequence, sides, uploads=uploads)
+        return self.latest
 
     def read(self, sequence: Sequence, tokens: list[int]) -> Call:
         """Advances the sequence over tokens that fit one call."""
-        call = self.forward(sequence, self.embed(tokens, len(sequence)))
+        call = self.forward(sequence, Inputs(tokens, len(sequence)))
         call.commit(len(tokens))
         return call
 
-    def head(self, width: int, hidden: str | None) -> list[Scores]:
-        buffers = self.graphs.run("head", width, None, Wiring(hidden=hidden))
+    def feed(self, inputs: Inputs, width: int) -> dict[str, np.ndarray]:
+        """What to upload for a call. Padding repeats the last row, in the slots that follow."""
+        slots, rows = inputs.slot + np.arange(width), np.arange(width).clip(None, len(inputs) - 1)
+        numbers = {"slot": slots, "position": slots if inputs.positions is None else inputs.positions[rows]}
+        tail = digits(np.column_stack([numbers[name] for name in self._feed.numbers]))
+        if inputs.embeddings is None and self.leaps and width > VERIFY_WIDTH:
+            ids = np.column_stack([np.take(inputs.keys, rows), tail, np.full(width, len(inputs))])
+            self.graphs.run("embed", width, uploads={"ids": ids})
+            return {}
+        embeddings = self._embedding.rows(inputs.keys) if inputs.embeddings is None else inputs.embeddings
+        padded = embeddings if len(inputs) == width else embeddings[rows]
+        return {"feed": np.concatenate([padded, tail], 1, dtype=np.float32), "count": np.array([len(inputs)], np.int32)}
+
+    def head(self, width: int, routes: dict[str, str]) -> list[Scores]:
+        buffers = self.graphs.run("head", width, routes=routes)
         logits = cache(partial(self.device.read, buffers["logits"]))
         best = self.device.read(buffers["candidates"]) if "candidates" in buffers else [None] * width
         return [Scores(partial(lambda row: logits()[row], row), self._vocabulary, best[row]) for row in range(width)]
@@ -110,7 +135,7 @@ class Runner:
         """Caches can be cut anywhere. Recurrent states go back only to the start, or into the latest call."""
         if length == 0 or not sequence.recurrent or (sequence.settled and length == len(sequence)):
             return True
-        call = self._latest
+        call = self.latest
         if call is None or call.sequence is not sequence or not sequence.settled:
             return False
         return call.divisible and length > call.inputs.slot
@@ -118,16 +143,16 @@ class Runner:
     def rewind(self, sequence: Sequence, length: int) -> None:
         """Forgets all but the first `length` tokens, where `can_rewind` allows it."""
         if sequence.recurrent and length:
-            if self._latest and length < len(sequence):
-                self._latest.commit(length - self._latest.inputs.slot)
+            if self.latest and length < len(sequence):
+                self.latest.commit(length - self.latest.inputs.slot)
             return
         sequence.unsettle(length)
-        self._latest = None
+        self.latest = None
         if sequence.recurrent:
-            self.graphs.run("reset", 1, sequence, Wiring((sequence.side, sequence.side)))
+            self.graphs.run("reset", 1, sequence, (sequence.side, sequence.side))
         sequence.settle([], sequence.side)
 
     def restore(self, sequence: Sequence, keys: list[int], kept: int, arrays: dict[str, np.ndarray]) -> None:
         """See `Sequence.restore`."""
-        self._latest = None
+        self.latest = None
         sequence.restore(keys, kept, arrays)

@@ -8,6 +8,8 @@ from tokenizers import Tokenizer
 
 from runtime.bundle import SELF_TEST, TOKENIZER, Bundle, Record
 from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.engine.graphs import Inputs
+from runtime.engine.lookahead import leap
 from runtime.engine.runner import Runner
 from runtime.engine.scores import Scores, largest
 from runtime.engine.sequence import Sequence
@@ -18,8 +20,6 @@ from runtime.providers.errors import device_errors
 
 TOLERANCE = 0.2
 """Of the relative error. Float16 and int8 arithmetic stay under 0.06, and a broken kernel gives about 1."""
-CONTEXT = 640
-"""Room for the text, and for the padding of the widest call."""
 
 _TEXT = "The ferry left at 7:45, and by noon the fog had lifted. Mara wrote in her log: def tide(hour): return 3"
 _POSITIONS = [*range(7), *range(23, 32), *range(127, 132)]
@@ -49,19 +49,22 @@ def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray]
     (bundle.folder / SELF_TEST).write_text(expected.model_dump_json())
 
 
-def error(runner: Runner, sequence: Sequence) -> float:
-    """The relative error of the logits, at the worst of the runner's widths. `sequence` needs `CONTEXT`."""
+def error(runner: Runner) -> float:
+    """The relative error of the logits, at the worst of the runner's widths."""
     path = runner.device.bundle.folder / SELF_TEST
     try:
         expected = Expected.model_validate_json(path.read_bytes())
     except ValidationError as invalid:
         raise DeltaportError(f"{path} is damaged: {describe(invalid)}") from None
+    sequence = runner.start(_POSITIONS[-1] + runner.widths[-1])
     widths = runner.widths if runner.program.padded else (1, VERIFY_WIDTH, *runner.widths)
-    return float(np.max([np.mean(list(_errors(runner, sequence, width, expected))) for width in widths]))
+    passes = [_calls(runner, sequence, width, expected.tokens) for width in widths]
+    passes += [_leaps(runner, sequence, expected.tokens)] if runner.leaps else []
+    return float(np.max([np.mean(list(_errors(rows, expected))) for rows in passes]))
 
 
-def _errors(runner: Runner, sequence: Sequence, width: int, expected: Expected) -> Iterator[float]:
-    for position, scores in _calls(runner, sequence, width, expected.tokens):
+def _errors(rows: Iterator[tuple[int, Scores]], expected: Expected) -> Iterator[float]:
+    for position, scores in rows:
         if position in expected.positions:
             index = expected.positions.index(position)
             found, wanted = scores.fetch()[expected.ids[index]], np.array(expected.logits[index])
@@ -78,10 +81,19 @@ def _calls(runner: Runner, sequence: Sequence, width: int, tokens: list[int]) ->
     for end in (1, 3, 4) if width < VERIFY_WIDTH else (7, 24, 28) if narrow else (7, 24, 128):
         while (start := len(sequence)) < end:
             read = tokens[start : min(start + width, end + (narrow and runner.program.speculates))]
-            call = runner.forward(sequence, runner.embed(read, start), width if runner.program.padded else None)
+            call = runner.forward(sequence, Inputs(read, start), width if runner.program.padded else None)
             yield from enumerate(call.all_scores(), start) if narrow else [(start + len(read) - 1, call.scores())]
             call.commit(min(len(read), end - start))
     yield end, runner.read(sequence, [tokens[end]]).scores()
+
+
+def _leaps(runner: Runner, sequence: Sequence, tokens: list[int]) -> Iterator[tuple[int, Scores]]:
+    """The device's own draws only matter for speed. Its embeddings, and the candidates that it logs, must be right."""
+    runner.rewind(sequence, 0)
+    for position in range(4):
+        call = leap(runner, sequence, tokens[position], 1 + position % 2, {})
+        yield position, call.all_scores()[0]
+        call.commit(1)
 
 
 def _candidates_agree(scores: Scores) -> bool:

@@ -1,6 +1,6 @@
 """What a model has read of one text: its keys, and the states and caches that they led to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from runtime.providers.device import Buffer, Device
 
 FIRST_CAPACITY = 2048
 """Caches start with room for this many tokens, and double. DirectML's calls cost by their size, not by their use."""
+SIDES = range(3)
+"""Calls alternate between the first two. A leap keeps one, and alternates between the others."""
 SLOTS = "slots"
 """The name of the buffer that holds 0, 1, 2... for each row of a cache."""
 
@@ -17,7 +19,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class Sequence:
-    """Recurrent states alternate between two sides, so that a call can be taken back. Caches are written in place."""
+    """A call writes the recurrent states to another side, so that it can be taken back. Caches are written in place."""
 
     def __init__(self, device: Device, program: Program, context: int) -> None:
         self.device, self.program, self.context = device, program, context
@@ -32,10 +34,11 @@ class Sequence:
         )
         """Further rows in each cache, for padding that passes the end: enough for the narrowest graph for prompts."""
         self.capacity = 0
-        self.calls: dict[tuple[object, ...], Callable[[], None]] = {}
+        self.calls: dict[tuple[object, ...], object] = {}
         """The calls that are bound to its buffers."""
         self._caches: dict[str, Buffer] = {}
-        self._sides = [{name: self._zeros(s.shape, s.dtype) for name, s in program.states.items()} for _ in range(2)]
+        self._states, self._cache_layout = program.states, program.caches
+        self._sides: list[dict[str, Buffer]] = [{} for _ in SIDES]
         self.reserve(1)
 
     def __len__(self) -> int:
@@ -43,10 +46,14 @@ class Sequence:
 
     @property
     def recurrent(self) -> bool:
-        return bool(self._sides[0])
+        return bool(self._states)
 
     def buffer(self, name: str, side: int) -> Buffer:
-        return self._caches.get(name) or self._sides[side][name]
+        if name in self._caches:
+            return self._caches[name]
+        if name not in self._sides[side]:
+            self._sides[side][name] = self._zeros(self._states[name].shape, self._states[name].dtype)
+        return self._sides[side][name]
 
     def unsettle(self, kept: int) -> None:
         """Comes before any change to the states, or to the caches after their first `kept` rows."""
@@ -62,7 +69,7 @@ class Sequence:
         """Makes room in the caches for `needed` tokens."""
         capacity = min(self.context, max(FIRST_CAPACITY, 1 << (needed - 1).bit_length()))
         resizes = capacity > self.capacity or (shrink and 4 * capacity <= self.capacity)
-        if not resizes or not (layout := self.program.caches):
+        if not resizes or not (layout := self._cache_layout):
             return
         rows = capacity + self.spare
         caches = {name: self._zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
@@ -72,10 +79,10 @@ class Sequence:
         self.calls, self._caches, self.capacity = {}, caches, capacity  # last, so that a failure above loses nothing
 
     def states(self) -> Arrays:
-        return {name: self.device.read(buffer).copy() for name, buffer in self._sides[self.side].items()}
+        return {name: self.device.read(self.buffer(name, self.side)).copy() for name in self._states}
 
     def caches(self) -> Arrays:
-        return {name: self.device.read(self._caches[name])[:, :, : len(self)].copy() for name in self.program.caches}
+        return {name: self.device.read(self._caches[name])[:, :, : len(self)].copy() for name in self._cache_layout}
 
     def restore(self, keys: list[int], kept: int, arrays: Mapping[str, np.ndarray]) -> None:
         """Stands at the end of `keys`. `arrays` are the states, and the caches unless all `keys` are `kept`."""

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import runtime
 from runtime.bundle import Bundle, Record
 from runtime.engine import pace, selftest
 from runtime.engine.runner import Runner
 from runtime.errors import DeltaportError
+from runtime.providers.cpu import Cpu
 from runtime.providers.device import Device, Wishes
 from runtime.providers.errors import DeviceError, DeviceOverloaded, device_errors
 from runtime.providers.table import PROVIDERS
@@ -38,22 +40,32 @@ class Trial(Record):
     """Whether the same would happen again."""
 
 
-def try_here(device: Device, fresh: bool = False) -> Trial:
-    """A remembered success stands, unless `fresh` is set. A failure is always tried again."""
-    if not fresh and (known := recall(Trial, _identity(device))) and not known.fault:
+def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> Trial:
+    """Tries the device, unless a trial of the kind to `trust` is remembered.
+
+    A GPU is tried in a process of its own, which leaves nothing on it, and which its driver may crash.
+    """
+    if not device.programs:
+        return Trial(fault="the bundle has no graphs for it. Build it again to get them")
+    identity = [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
+    known = None if trust == "nothing" else recall(Trial, identity)
+    if known and (trust == "all" or not known.fault):
         return known
+    trial = _try_here(device) if isinstance(device, Cpu) else _try_apart(device)
+    if trial.lasting:
+        remember(trial, identity)
+    return trial
+
+
+def _try_here(device: Device) -> Trial:
     try:
         attempts = tuple(_attempts(device))
-        trial = Trial(attempts=attempts, fault=attempts[-1].fault)
     except DeltaportError as error:
-        trial = Trial(fault=str(error), lasting=False)
-    return _remembered(trial, device)
+        return Trial(fault=str(error), lasting=not isinstance(error, DeviceOverloaded))
+    return Trial(attempts=attempts, fault=attempts[-1].fault)
 
 
-def try_apart(device: Device, fresh: bool = False) -> Trial:
-    """Leaves nothing on the device, and survives a driver that crashes. A failure is remembered too."""
-    if not fresh and (known := recall(Trial, _identity(device))):
-        return known
+def _try_apart(device: Device) -> Trial:
     request = json.dumps([str(device.bundle.folder), device.provider, device.adapter.index])
     # This process's search path, without the working folder in front of it.
     paths = [str(Path(runtime.__file__).parents[1]), *filter(None, sys.path)]
@@ -66,15 +78,13 @@ def try_apart(device: Device, fresh: bool = False) -> Trial:
             timeout=PATIENCE,
         )
     except subprocess.TimeoutExpired:
-        return _remembered(Trial(fault=f"it gave no result in {PATIENCE // 60} minutes"), device)
+        return Trial(fault=f"it gave no result in {PATIENCE // 60} minutes")
     if reports := [line for line in child.stdout.splitlines() if line.startswith(b'{"attempts"')]:
-        return _remembered(Trial.model_validate_json(reports[-1]), device)
-    return _remembered(Trial(fault=f"it crashed when it was tried, with status {child.returncode}"), device)
+        return Trial.model_validate_json(reports[-1])
+    return Trial(fault=f"it crashed when it was tried, with status {child.returncode}")
 
 
 def _attempts(device: Device) -> Iterator[Attempt]:
-    if not device.programs:
-        raise DeltaportError(f"the bundle has no graphs for {device.label}. Build it again to get them")
     for name in device.programs:
         yield (attempt := _attempt(device, name))
         if not attempt.fault:
@@ -86,11 +96,8 @@ def _attempt(device: Device, name: str) -> Attempt:
     program = device.programs[name]
     try:
         with device_errors():
-            runner = Runner(device, program)
-            sequence = runner.start(selftest.CONTEXT)
-            seconds = pace.measure(runner, sequence) if program.padded else {}
-            runner.widths = tuple(seconds) or program.widths
-            error = selftest.error(runner, sequence)
+            seconds = pace.measure(device, program) if program.padded else {}
+            error = selftest.error(Runner(device, program, seconds))
     except DeviceOverloaded:
         raise  # plainer graphs need no less
     except DeviceError as failure:
@@ -101,16 +108,6 @@ def _attempt(device: Device, name: str) -> Attempt:
     return Attempt(program=name, fault=fault, error=error if error < float("inf") else None)
 
 
-def _identity(device: Device) -> object:
-    return [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
-
-
-def _remembered(trial: Trial, device: Device) -> Trial:
-    if trial.lasting:
-        remember(trial, _identity(device))
-    return trial
-
-
 if __name__ == "__main__":
     folder, provider, adapter = json.load(sys.stdin)
-    print(try_here(PROVIDERS[provider](Bundle.open(folder), Wishes(adapter)), fresh=True).model_dump_json(), flush=True)
+    print(_try_here(PROVIDERS[provider](Bundle.open(folder), Wishes(adapter))).model_dump_json(), flush=True)

@@ -8,13 +8,14 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from runtime.bundle.plan import STEPS
 from runtime.engine.choice import Engine
 from runtime.engine.drafter import Drafter
 from runtime.engine.runner import Call
 from runtime.engine.scores import Scores
 from runtime.engine.sequence import Arrays
 from runtime.errors import DeltaportError
-from runtime.generation.loop import Pick, prefill, step
+from runtime.generation.loop import Pick, prefill, run_ahead, step
 from runtime.generation.prefixes import PrefixCache
 from runtime.generation.sampling import Processor, Sampler, Sampling
 from runtime.generation.speculation import Speculator
@@ -153,8 +154,9 @@ class Decoder:
         runner, sequence, end = self.runner, self.sequence, len(self.sequence) + limit
         # Quantized kernels round a little differently in wider calls, and which calls are wide depends on the clock.
         repeatable = self._manifest.matrices and sampler.sampling.temperature and sampler.sampling.seed is not None
+        leaps = runner.leaps and sampler.predictable
         if speculator := None if repeatable else self.speculator:
-            speculator.start(sequence.keys)
+            speculator.start(sequence.keys, leaps)
         scores = call.scores()
         picks = [Pick(sampler.pick(scores), scores)]
         while True:
@@ -162,6 +164,11 @@ class Decoder:
             new = [pick.token for pick in picks]
             room = min(end - 1, sequence.capacity or end) - len(sequence) - 1
             guesses = speculator.propose(call, new, room) if speculator else []
+            if leaps and room > 0 and not guesses and not (speculator and speculator.drafting):
+                call, picks = run_ahead(runner, sequence, new[-1], min(1 + room, STEPS), sampler, stop)
+                if speculator:
+                    speculator.observe_leap(len(picks))
+                continue
             call, picks = step(runner, sequence, new[-1], guesses, sampler, stop)
             report.verifications += bool(guesses)
             report.guessed += len(picks) - 1

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from runtime.bundle.ports import CANDIDATES
 from runtime.engine.scores import Scores, largest
 from runtime.errors import DeltaportError
 
@@ -67,10 +69,13 @@ class Sampler:
     def __init__(
         self, sampling: Sampling, vocabulary: int, presence: Iterable[int] = (), processors: Iterable[Processor] = ()
     ) -> None:
-        self.sampling, self._processors = sampling, list(processors)
+        self.sampling, self._processors, self._reply = sampling, list(processors), list(presence)
+        self._k = int(sampling.top_k) if sampling.temperature else 1
+        self.predictable = not self._processors and 0 < 2 * self._k <= CANDIDATES and sampling.presence_penalty >= 0
+        """Whether a GPU can tell from its candidates and the `plan` what will be picked, nearly always."""
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         if sampling.presence_penalty:
-            self._processors.append(PresencePenalty(sampling.presence_penalty, vocabulary, presence))
+            self._processors.append(PresencePenalty(sampling.presence_penalty, vocabulary, self._reply))
 
     def pick(self, scores: Scores) -> int:
         ids, weights = self.distribution(scores)
@@ -78,12 +83,23 @@ class Sampler:
         token = int(ids[totals.searchsorted(self._random.random() * totals[-1], side="right")])
         for processor in self._processors:
             processor.accept(token)
+        self._reply.append(token)
         return token
+
+    def plan(self, count: int) -> dict[str, np.ndarray]:
+        """The fields of a GPU's plan for the next `count` picks. Its first run is given its token, and draws none."""
+        settings = self.sampling
+        numbers = {name: getattr(settings, name) for name in ("top_p", "min_p", "presence_penalty")}
+        numbers |= {"top_k": self._k, "temperature": settings.temperature or 1}
+        return {name: np.array([number]) for name, number in numbers.items()} | {
+            "draws": np.append(0, deepcopy(self._random).random(count)),
+            "present": np.array([*dict.fromkeys(reversed(self._reply))] if settings.presence_penalty else []),
+        }
 
     def distribution(self, scores: Scores) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may come next, with weights in proportion to their probabilities."""
         settings = self.sampling
-        ids, logits = self._top_k(scores, int(settings.top_k) if settings.temperature else 1)
+        ids, logits = self._top_k(scores, self._k)
         if not np.isfinite(peak := logits.max()):
             raise DeltaportError("the model computed NaN or infinite logits. Check it with python -m runtime.doctor")
         weights = np.exp((logits - peak) / np.float64(settings.temperature or 1))

@@ -13,6 +13,8 @@ _MIN_GAIN, _MIN_CHANCE = 0.1, 0.1
 _FORGET_AFTER = 2000
 """Plain steps in a row, after which wider calls are measured anew."""
 _START_CREDIT, _MAX_CREDIT, _CREDIT_PER_TOKEN = 3.0, 8.0, 0.015
+_LEAP = 0
+"""Stands for a width in the record of times: a token of a leap, which is the quickest way without guesses."""
 _Kind = tuple[str, int]
 
 
@@ -34,13 +36,16 @@ class Speculator:
         self._kinds: list[_Kind] = []
         self._text = ""
         """The tokens as characters, for `str.rfind`."""
-        self._credit, self._drafting, self._drafted, self._bindings = _START_CREDIT, False, False, 0
+        self._credit, self.drafting, self._drafted, self._bindings = _START_CREDIT, False, False, 0
+        self._yardstick = 1
         self._streak = 0
         """How many calls in a row were plain, if positive, or wide, if negative."""
 
-    def start(self, prompt: Sequence[int]) -> None:
-        self._text = "".join(map(chr, prompt))
-        self._drafting = self.drafter is not None and (self._drafting or self._credit >= _START_CREDIT)
+    def start(self, prompt: Sequence[int], leaps: bool) -> None:
+        """If the reply `leaps` where nothing is guessed, that is what guesses must beat."""
+        self._text, self._yardstick = "".join(map(chr, prompt)), _LEAP if leaps else 1
+        ready = self.drafter is not None and (not leaps or len(self._seconds[_LEAP]) >= 3)
+        self.drafting = ready and (self.drafting or self._credit >= _START_CREDIT)
 
     def propose(self, call: Call, new: Sequence[int], limit: int) -> list[int]:
         """Up to `limit` guesses at what follows the `new` tokens, which `call` gave."""
@@ -52,9 +57,9 @@ class Speculator:
     def _propose(self, call: Call, new: Sequence[int], limit: int) -> list[int]:
         self._text += "".join(map(chr, new))
         limit, self._kinds, self._drafted = min(limit, VERIFY_WIDTH - 1), [], False
-        if drafter := self.drafter if self._drafting else None:
+        if drafter := self.drafter if self.drafting else None:
             drafter.follow(call, new[-1])
-        if len(self._seconds[1]) < 3 or self._streak < -32 or limit < 1:  # plain steps are the yardstick
+        if len(self._seconds[self._yardstick]) < 3 or self._streak < -32 or limit < 1:  # plain steps are the yardstick
             return []
         tokens, kinds = self._look_up(limit)
         length, gain = self._best_length(kinds)
@@ -73,22 +78,36 @@ class Speculator:
             self._records[kind] = 0.98 * right + (index < accepted), 0.98 * tried + 1
         width = self.runner.width_for(len(self._kinds) + 1)
         self._streak = max(self._streak, 0) + 1 if width == 1 else min(self._streak, 0) - 1
-        if self._streak % _FORGET_AFTER == 0:
-            self._seconds.clear()
-        if self._bindings != self.runner.graphs.bindings:  # this round also compiled a graph
-            self._bindings = self.runner.graphs.bindings
+        if not self._learn(width, call_seconds):
             return
-        self._seconds[width].append(call_seconds)
-        if self._drafting:
-            saved = 1 + accepted - call_seconds / self._plain if self._drafted and width > 1 else 0
+        if self.drafting:
+            counts = self._drafted if width > 1 else self._yardstick == _LEAP
+            saved = 1 + accepted - call_seconds / self._plain if counts else 0
             self._credit = min(self._credit + saved - guess_seconds / self._plain, _MAX_CREDIT)
-            self._drafting = self._credit > 0
+            self.drafting = self._credit > 0
         else:
             self._credit += _CREDIT_PER_TOKEN
 
+    def observe_leap(self, tokens: int) -> None:
+        """Learns from a leap that followed an empty proposal."""
+        self._streak = max(self._streak, 0) + 1
+        self._credit += _CREDIT_PER_TOKEN * tokens
+        self._learn(_LEAP, (self._clock() - self._proposed) / tokens)
+
+    def _learn(self, width: int, seconds: float) -> bool:
+        """Returns whether the call can be weighed against the yardstick."""
+        if self._streak % _FORGET_AFTER == 0:
+            for wide in [known for known in self._seconds if known > 1]:
+                del self._seconds[wide]
+        if self._bindings != self.runner.graphs.bindings:  # this round also compiled a graph
+            self._bindings = self.runner.graphs.bindings
+            return False
+        self._seconds[width].append(seconds)
+        return True
+
     @property
     def _plain(self) -> float:
-        return max(min(self._seconds[1]), 1e-6)
+        return max(min(self._seconds[self._yardstick]), 1e-6)
 
     def _look_up(self, limit: int) -> tuple[list[int], list[_Kind]]:
         """What followed the latest earlier occurrence of the longest ending of the text."""

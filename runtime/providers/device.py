@@ -83,16 +83,20 @@ class Device(ABC):
             self._weights[port, shape, dtype] = self.allocate(read_weight(self.bundle, port, shape, dtype))
         return self._weights[port, shape, dtype]
 
+    def records(self, tokens: int) -> bool:
+        """Whether the first run of a call of this width is recorded, and the later ones replay that."""
+        return False
+
     def bind(
-        self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+        self, session: ort.InferenceSession, tokens: int, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
     ) -> Callable[[], None]:
-        """A call on fixed buffers. A GPU records its first run, and then replays that."""
+        """A call on fixed buffers."""
         binding, options = session.io_binding(), ort.RunOptions()
         for name, buffer in inputs.items():
             binding.bind_ortvalue_input(name, buffer.value)
         for name, buffer in outputs.items():
             binding.bind_ortvalue_output(name, buffer.value)
-        options.add_run_config_entry("gpu_graph_id", str(next(self._recordings)))
+        options.add_run_config_entry("gpu_graph_id", str(next(self._recordings) if self.records(tokens) else -1))
         return partial(session.run_with_iobinding, binding, options)
 
     def close(self) -> None:

@@ -37,6 +37,9 @@ class DirectML(Device):
         config = {"session.disable_cpu_ep_fallback": 1, "ep.dml.enable_graph_capture": 1} | _EXACT_SIZES
         return self._open(graph.file, options, [(_NAME, settings)], **config)
 
+    def records(self, tokens: int) -> bool:
+        return True
+
     @cached_property
     def _transfer(self) -> ort.InferenceSession:
         """A graph without nodes, whose outputs are its inputs."""

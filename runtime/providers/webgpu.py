@@ -1,8 +1,11 @@
 """The WebGPU provider, a plug-in that runs on Direct3D 12, Vulkan or Metal. docs/webgpu.md has its rules."""
 
+import gc
 import sys
 from collections.abc import Mapping
-from functools import cache, cached_property
+from importlib import import_module, metadata
+from types import ModuleType
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime as ort
@@ -12,36 +15,57 @@ from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError
 from runtime.providers.adapters import choose_adapter, list_adapters
 from runtime.providers.device import VERSION, Buffer, Device, Wishes, filling
-from runtime.providers.errors import device_errors
 
 _REPLAYS_SINCE = (1, 30)
 """The oldest ONNX Runtime that we saw replay a plug-in's recordings."""
 _BACKEND = {"win32": {"dawnBackendType": "D3D12"}, "linux": {"dawnBackendType": "Vulkan"}}.get(sys.platform, {})
 _SETTINGS = {
     "powerPreference": "high-performance",  # the order that `Adapter.rank` counts in
+    "enableGraphCapture": "1",  # also without recordings, or attention would read its length back in mid-call
     "enableInt64": "1",
     "preferredLayout": "NCHW",
     "validationMode": "disabled",
     "maxNumPendingDispatches": "64",
     "storageBufferCacheMode": "simple",  # the default rounds each weight up to one of a few sizes
 }
+_REGISTRATION = "deltaport-webgpu"
 
 
-@cache
-def _plug_in() -> ort.OrtEpDevice:
-    """Stands for the provider as a whole. Which GPU it takes is a setting."""
+class _PlugIn:
+    """A process has one WebGPU device. It keeps freed buffers for reuse, until the plug-in is unloaded."""
+
+    def __init__(self) -> None:
+        self.users: WeakSet[object] = WeakSet()
+        """The sessions and buffers that need it."""
+        self._loaded = False
+
+    def device(self) -> ort.OrtEpDevice:
+        """Stands for the provider as a whole. Which GPU it takes is a setting."""
+        package = _package()
+        if not self._loaded and all(device.ep_name != package.get_ep_name() for device in ort.get_ep_devices()):
+            ort.register_execution_provider_library(_REGISTRATION, package.get_library_path())
+            self._loaded = True
+        for device in ort.get_ep_devices():
+            if device.ep_name == package.get_ep_name():
+                return device
+        raise DeltaportError("its plug-in finds no GPU")
+
+    def unload_if_idle(self) -> None:
+        if self._loaded:
+            gc.collect()
+        if self._loaded and not self.users:
+            ort.unregister_execution_provider_library(_REGISTRATION)
+            self._loaded = False
+
+
+_PLUG_IN = _PlugIn()
+
+
+def _package() -> ModuleType:
     try:
-        import onnxruntime_ep_webgpu as plug_in
+        return import_module("onnxruntime_ep_webgpu")
     except ImportError:
         raise DeltaportError("the package onnxruntime-ep-webgpu is not installed") from None
-    if all(device.ep_name != plug_in.get_ep_name() for device in ort.get_ep_devices()):
-        with device_errors():
-            ort.register_execution_provider_library("deltaport-webgpu", plug_in.get_library_path())
-    for device in ort.get_ep_devices():
-        if device.ep_name == plug_in.get_ep_name():
-            return device
-    ort.unregister_execution_provider_library("deltaport-webgpu")
-    raise DeltaportError("the plug-in finds no GPU")
 
 
 class WebGpu(Device):
@@ -50,19 +74,26 @@ class WebGpu(Device):
     def __init__(self, bundle: Bundle, wishes: Wishes) -> None:
         super().__init__(bundle, wishes)
         self.adapter = choose_adapter(list_adapters(), wishes.adapter)
+        self._anchor: ort.InferenceSession | None = None
+        _package()
 
     @property
     def software(self) -> list[str]:
-        return [*super().software, _plug_in().ep_metadata["version"]]
+        return [*super().software, metadata.version("onnxruntime-ep-webgpu")]
 
     def session(self, program: Program, graph: Graph, sizes: Mapping[str, int]) -> ort.InferenceSession:
-        # A recording keeps its scratch memory. Wide calls gain nothing from one, and without it they share theirs.
-        return self._session(graph.file, records=VERSION >= _REPLAYS_SINCE and sizes["tokens"] <= VERIFY_WIDTH)
+        self._start()
+        return self._session(graph.file)
+
+    def records(self, tokens: int) -> bool:
+        """A recording keeps its scratch memory. Wide calls gain little from one, and without it they share theirs."""
+        return VERSION >= _REPLAYS_SINCE and tokens <= VERIFY_WIDTH
 
     def allocate(self, array: np.ndarray) -> Buffer:
-        assert self._anchor
+        self._start()
         value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, "gpu", 0, vendor_id=0)
         self.write(buffer := Buffer(value, array.shape, array.dtype.name), array)
+        _PLUG_IN.users.add(buffer)
         return buffer
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
@@ -73,17 +104,24 @@ class WebGpu(Device):
         ort.copy_tensors([buffer.value], [ort.OrtValue.ortvalue_from_numpy(array)])
         return array
 
-    @cached_property
-    def _anchor(self) -> ort.InferenceSession:
-        """A process has one WebGPU device. Its first session picks the adapter, and must outlive the buffers."""
-        return self._session(self._file("anchor"), records=False)
+    def close(self) -> None:
+        super().close()
+        self._anchor = None
+        _PLUG_IN.unload_if_idle()
 
-    def _session(self, file: str, records: bool) -> ort.InferenceSession:
+    def _start(self) -> None:
+        """The first session picks the adapter, and must come before any buffer."""
+        if self._anchor is None:
+            _PLUG_IN.unload_if_idle()  # frees what an earlier model left
+            self._anchor = self._session(self._file("anchor"))
+
+    def _session(self, file: str) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.enable_mem_pattern = False
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # run what the build checked
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.intra_op_num_threads = 1
-        settings = {"adapterIndex": str(self.adapter.rank), "enableGraphCapture": str(int(records))}
-        options.add_provider_for_devices([_plug_in()], _BACKEND | _SETTINGS | settings)
-        return self._open(file, options, None, **{"session.disable_cpu_ep_fallback": 1})
+        settings = {"adapterIndex": str(self.adapter.rank)}
+        options.add_provider_for_devices([_PLUG_IN.device()], _BACKEND | _SETTINGS | settings)
+        _PLUG_IN.users.add(session := self._open(file, options, None, **{"session.disable_cpu_ep_fallback": 1}))
+        return session

@@ -27,6 +27,7 @@ _PORTABLE = Target(
     stream=lowerings.half_stream,
     experts=gathered,
     candidates=lowerings.top,
+    leaps=True,
     own_graphs={"anchor": _anchor_graph},
     rewrites=(rewrites.fuse_residual_norms, rewrites.activate_before_splitting, rewrites.end_in_kernels),
     faults=rules.portable_faults,

@@ -52,22 +52,10 @@ def _to(t: Tracer, x: Tensor, *arguments: Any, **options: Any) -> Any:
 def _add(t: Tracer, x: Tensor, y: Any, **options: Any) -> Any:
     if options:
         return NotImplemented
-    if (
-        (maker := t.maker(x))
-        and maker.op == "Mul"
-        and _is_minus_one(t, maker.inputs[1])
-        and maker.inputs[0] in t.traced
-    ):
-        return y - t.traced[maker.inputs[0]]
     a, b = _narrow(t, x), _narrow(t, y)
     if a is None or b is None or x.dtype == y.dtype == torch.float16:
         return NotImplemented
     return (a + b).float()
-
-
-def _is_minus_one(t: Tracer, name: str) -> bool:
-    constant = t.builder.constants.get(name)
-    return constant is not None and constant.ndim == 0 and constant == -1
 
 
 def _rms_norm(t: Tracer, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -98,6 +86,46 @@ def _linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return y if bias is None else y + bias
 
 
+# Fewer dispatches without the newer kernels
+
+
+def _einsum(t: Tracer, equation: str, *operands: Tensor) -> Tensor:
+    terms, result = equation.split("->")
+    sizes = dict(zip(terms.replace(",", ""), (size for x in operands for size in x.shape), strict=True))
+    return t.emit(
+        "Einsum", *operands, like=Spec([sizes[axis] for axis in result], operands[0].dtype), equation=equation
+    )
+
+
+def _scan(t: Tracer, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *others: Any) -> Any:
+    """One token, in the shape (1, heads, dk, dv) that the state has as a port. Even a reshape takes the host time."""
+    state, count, delta = others
+    if len(q) > 1 or count is not None:
+        return NotImplemented
+    heads = len(state)
+    key_heads = torch.arange(heads, dtype=torch.int32)[:, None] // (heads // q.shape[1])
+    q, k = (_heads(t, x.float(), key_heads) for x in (q, k))
+    state, v = state[None] * g.exp()[..., None], v.float()[:, :, None]
+    u = v - k @ state if delta else v
+    state = state + _einsum(t, "thxk,thy,thxv->thkv", k, beta.float(), u)
+    return _einsum(t, "thxk,thkv->thv", q, state), state.squeeze(0)
+
+
+def _heads(t: Tracer, x: Tensor, heads: Tensor) -> Tensor:
+    """x[:, heads]. If `x` is a part of a `Split` by heads, it is taken from the whole."""
+    if (split := t.maker(x)) and split.op == "Split" and split.attributes["axis"] == 1:
+        before = split.outputs[: split.outputs.index(t.name(x))]
+        x, heads = t.traced[split.inputs[0]], heads + sum(t.traced[name].shape[1] for name in before)
+    return t.emit("Gather", x, heads, like=Spec((len(x), *heads.shape, x.shape[2]), x.dtype), axis=1)
+
+
+def _gated_norm(t: Tracer, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """A norm gives its result the type of its weight, which spares a cast."""
+    ones = torch.ones(x.shape[2], dtype=gate.dtype)
+    normed = t.emit("SimplifiedLayerNormalization", x, ones, like=Spec(x.shape, gate.dtype), axis=-1, epsilon=eps)
+    return (normed * weight.to(gate.dtype)).flatten(1) * F.silu(gate)
+
+
 # What it has no sound kernel for
 
 
@@ -123,7 +151,7 @@ def _short_conv(t: Tracer, x: Tensor, window: Tensor, count: Tensor | None, weig
         return NotImplemented
     joined = torch.cat([window, x])
     if tokens == 1:
-        y = (joined * taps).sum([0], keepdim=True)
+        y = _einsum(t, "tc,tc->c", joined, taps)[None]
     else:
         first, *others = (joined[tap:][:tokens] * taps[tap] for tap in range(size + 1))
         y = sum(others, first)
@@ -160,7 +188,13 @@ def _fused_conv(
 ) -> tuple[Tensor, Tensor]:
     inputs = x.float()[None], weight.squeeze(3), bias, window[None]
     y, after = t.emit("com.microsoft::CausalConvWithState", *inputs, like=[inputs[0], inputs[3]], channels_last=1)
-    return y.squeeze(0), after.squeeze(0) if count is None else _next_window(torch.cat([window, x]), len(window), count)
+    if count is None:
+        return y.squeeze(0), after.squeeze(0)
+    size = len(window)
+    if len(x) > size:  # only the last real rows are joined, which spares a copy of x
+        skipped = (count - size).clamp(min=0)
+        x, count = x.index_select(0, skipped + torch.arange(size, dtype=torch.int32)), count - skipped
+    return y.squeeze(0), _next_window(torch.cat([window, x]), size, count)
 
 
 def _fused_scan(t: Tracer, q: Tensor, *others: Any) -> Any:
@@ -190,6 +224,8 @@ PORTABLE: dict[str, Lowering] = {
     "deltaport::rotate": _rotate,
     "deltaport::attend": kernels.attend,
     "deltaport::short_conv": _short_conv,
+    "deltaport::scan": _scan,
+    "deltaport::gated_norm": _gated_norm,
 }
 FUSED: dict[str, Lowering] = {
     **PORTABLE,

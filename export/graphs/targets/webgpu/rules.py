@@ -11,9 +11,9 @@ COPIES = ("Reshape", "Identity")
 _FLOATS = frozenset({"float16", "float32"})
 _SHORT, _LONG = _FLOATS | {"int32"}, _FLOATS | {"int32", "int64"}
 _GROUPS = {
-    _FLOATS: "Abs Conv Cos Erf Exp FastGelu Floor GatherElements Gelu Gemm GroupQueryAttention LayerNormalization Log "
-    "MatMul MatMulNBits Neg QuickGelu Reciprocal Relu RotaryEmbedding Sigmoid SimplifiedLayerNormalization Sin "
-    "SkipSimplifiedLayerNormalization Slice Softmax Softplus Sqrt Tanh TopK",
+    _FLOATS: "Abs Conv Cos Einsum Erf Exp FastGelu Floor GatherElements Gelu Gemm GroupQueryAttention "
+    "LayerNormalization Log MatMul MatMulNBits Neg QuickGelu Reciprocal Relu RotaryEmbedding Sigmoid "
+    "SimplifiedLayerNormalization Sin SkipSimplifiedLayerNormalization Slice Softmax Softplus Sqrt Tanh TopK",
     _SHORT: "ArgMax CumSum Identity Pad Pow ReduceMax ReduceMean ReduceMin Split Transpose",
     _LONG: "Add Clip Concat Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mul ReduceSum Sub Tile Where",
     _LONG | {"uint8", "bool"}: "Cast Expand Gather Reshape",

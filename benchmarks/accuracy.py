@@ -22,8 +22,8 @@ import onnx
 import torch
 
 from export.build import model_bytes
-from export.evaluate import WINDOWS
 from export.calibration.layerwise import FloatModel
+from export.evaluate import WINDOWS
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import WINDOW
 from export.pipeline.source import Source

@@ -10,8 +10,8 @@ from time import perf_counter
 
 from runtime import Message, Model
 from runtime.errors import run_command
-from runtime.terminal.options import add_model_options, describe_model, load_model, positive
 from runtime.reply import Reply
+from runtime.terminal.options import add_model_options, describe_model, load_model, positive
 
 WORDS = ["violin", "river", "bridge", "garden", "engine"]
 

@@ -1,20 +1,19 @@
-"""Times one DirectML call of each width that a bundle has: python benchmarks/widths.py DIR
+"""Times one call of each width that a bundle has for a GPU: python benchmarks/widths.py DIR dml|webgpu
 
-With experts, width 1 gathers the chosen ones, and the wide graphs multiply by them all.
+With experts, width 1 gathers the chosen ones, and the wide graphs multiply by them all. It also runs widths that a load
+would not use, which may make Windows reset a small GPU.
 """
 
 import sys
-from time import perf_counter
 
 from runtime import Model
+from runtime.engine.pace import time_call
+from runtime.engine.runner import Runner
 
-engine = Model.load(sys.argv[1], "dml", 1024, speculate=False).decoder.engine
+loaded = Model.load(sys.argv[1], sys.argv[2], 2, speculate=False).decoder.runner
+runner = Runner(loaded.device, loaded.program)
+sequence = runner.start(1024)
 print("| tokens in a call | ms a call | ms a token |\n|---|---|---|")
-for width in engine.program.widths:
-    seconds = []
-    for _ in range(6):  # the first two calls compile and record
-        began = perf_counter()
-        engine.read([index % 256 for index in range(width)], 0)
-        engine.scores()
-        seconds.append(perf_counter() - began)
-    print(f"| {width} | {1000 * min(seconds):,.0f} | {1000 * min(seconds) / width:.1f} |", flush=True)
+for width in runner.widths:
+    milliseconds = 1000 * time_call(runner, sequence, width)
+    print(f"| {width} | {milliseconds:,.0f} | {milliseconds / width:.1f} |", flush=True)

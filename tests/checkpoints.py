@@ -35,8 +35,8 @@ def llama(**changes):
     return transformers.LlamaConfig(**COMMON | ATTENTION | fields | changes)
 
 
-def save_random(config, folder, seed=0, dtype=torch.float32):
-    """Writes a checkpoint with a byte-level tokenizer and a ChatML template, and returns its folder."""
+def save_random(config, folder, seed=0, dtype=torch.float32, words=0):
+    """Writes a checkpoint with a ChatML template and a tokenizer of bytes and unused `words`. Returns its folder."""
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
@@ -45,7 +45,7 @@ def save_random(config, folder, seed=0, dtype=torch.float32):
             parameter += spread * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder)
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{index}" for index in range(words)]
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])

@@ -3,14 +3,18 @@ from pathlib import Path
 
 import pytest
 
-from runtime import selftest
+from runtime.receipts import CACHE_VARIABLE
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="append", choices=["dml", "webgpu"], help="test this provider, which must work")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_receipts(tmp_path_factory):
-    """Keeps the record of passed self-tests out of the user's cache."""
+    """Keeps remembered trials and digests out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(selftest.CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
         yield
 
 

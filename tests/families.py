@@ -267,7 +267,7 @@ def reuse_divergence(model):
 
     def turn():
         (reply := model.chat(history, 1)).read()
-        return reply.reused, model.decoder.engine.scores().fetch().copy()
+        return reply.reused, model.decoder.runner.latest.scores().fetch().copy()
 
     reused, warm = turn()
     model.decoder.prefixes.clear()

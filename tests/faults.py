@@ -1,11 +1,43 @@
-"""Graphs that are wrong on purpose, as a faulty driver would make them."""
+"""Graphs that are wrong on purpose, as a faulty driver would make them. The manifest vouches for them."""
+
+import hashlib
+import json
 
 import onnx
 
 
-def swap_operator(file, old="QuickGelu", new="Tanh"):
+def rewrite(file, content):
+    file.write_bytes(content)
+    manifest = json.loads((file.parent / "manifest.json").read_bytes())
+    manifest["files"][file.name] = hashlib.sha256(content).hexdigest()
+    (file.parent / "manifest.json").write_text(json.dumps(manifest))
+
+
+def edit_graph(file, edit):
     model = onnx.load(file, load_external_data=False)
-    for node in model.graph.node:
-        if node.op_type == old:
-            node.CopyFrom(onnx.helper.make_node(new, node.input, node.output))
-    file.write_bytes(model.SerializeToString())
+    edit(model.graph)
+    rewrite(file, model.SerializeToString())
+
+
+def swap_operator(file, old="QuickGelu", new="Tanh"):
+    def edit(graph):
+        for node in graph.node:
+            if node.op_type == old:
+                node.CopyFrom(onnx.helper.make_node(new, node.input, node.output))
+
+    edit_graph(file, edit)
+
+
+def pick_the_smallest(file):
+    """The head's logits stay right, and its candidates do not."""
+
+    def edit(graph):
+        for attribute in (each for node in graph.node if node.op_type == "TopK" for each in node.attribute):
+            attribute.i = 0 if attribute.name == "largest" else attribute.i
+
+    edit_graph(file, edit)
+
+
+def graph_file(folder, program, role, width=1):
+    graphs = json.loads((folder / "manifest.json").read_bytes())["programs"][program]["graphs"]
+    return folder / next(g["file"] for g in graphs if g["role"] == role and g["width"] in (width, None))

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from runtime.bundle import Bundle
-from runtime.engine import selftest
+from runtime.engine import selftest, sequence
 from runtime.engine.choice import Engine
 from runtime.engine.runner import Runner
 from runtime.generation.decoder import Decoder
 from runtime.generation.loop import prefill
 from runtime.generation.prefixes import STATE_BUDGET
+from runtime.generation.sampling import Sampler, Sampling
 from runtime.providers.device import VERSION, Wishes
 from runtime.providers.table import PROVIDERS
 
@@ -45,6 +46,31 @@ def logits_in_calls(decoder, tokens, lengths):
 
 def random_tokens(count, seed=0, below=256):
     return np.random.default_rng(seed).integers(0, below, count).tolist()
+
+
+def check_leaps(bundle, program, monkeypatch, **options):
+    """Leaps give the tokens of single steps, whether the device draws rightly or not, and leave a state to resume."""
+    monkeypatch.setattr(sequence, "FIRST_CAPACITY", 32)
+    stepping, leaping = (open_program(bundle, program, 128, fast=fast, **options) for fast in (False, True))
+    prompt, plan, plans = random_tokens(20), Sampler.plan, []
+
+    def counted(sampler, count):
+        plans.append(count)
+        return plan(sampler, count) | spoiled
+
+    monkeypatch.setattr(Sampler, "plan", counted)
+    for sampling in (Sampling(0), Sampling(0.8, 20, 0.9, 0.05, presence_penalty=1.5, seed=1)):
+        expected = list(stepping.generate(prompt, sampling, 40))
+        for spoiled in ({}, {"top_k": np.array([100]), "temperature": np.array([9])}):
+            plans.clear()
+            leaping.prefixes.clear()
+            assert list(leaping.generate(prompt, sampling, 40)) == expected
+            assert len(plans) > 8 if spoiled else 0 < len(plans) <= 6
+    spoiled, stop = {}, next(token for token in expected[11:] if token not in expected[:11])
+    reply = list(leaping.generate(prompt, sampling, 40, stop={stop}))
+    follow_up = leaping.generate([*prompt, *reply, 7], Sampling(0), 4)
+    assert list(follow_up) == list(stepping.generate([*prompt, *reply, 7], Sampling(0), 4))
+    assert (reply, follow_up.reused) == (expected[: expected.index(stop)], len(prompt) + len(reply))
 
 
 class Oracle:

@@ -52,8 +52,8 @@ def test_after_200_000_bytes_it_needs_the_same_state_and_gives_the_same_reply(ch
     model, text = Model.load(float_bundle, "cpu"), random_tokens(200_000)
     reply = list(model.generate(text, 20, temperature=0))
     assert reply == own_logits(checkpoint, text[-32:] + reply)[31:-1].argmax(1).tolist()
-    engine = model.decoder.engine
-    assert (sum(state.size for state in engine.states().values()), engine.cache_names) == (31 * 32, [])
+    sequence = model.decoder.sequence
+    assert (sum(state.size for state in sequence.states().values()), sequence.caches()) == (31 * 32, {})
 
 
 def test_the_stream_sample_reports_each_stretch(bundle, monkeypatch, capsys):

@@ -64,16 +64,17 @@ class TracedModel:
     def head(self, vocabulary: int) -> onnx.ModelProto:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""
         with self._tracing() as tracer:
-            outputs = {"logits": self._logits(tracer, TOKENS)}
+            logits = self._logits(tracer, TOKENS)
+            outputs = {"logits": logits.float()}
             if self.target.candidates:
-                values, ids = self.target.candidates(outputs["logits"][:, :vocabulary], min(CANDIDATES, vocabulary))
-                outputs["candidates"] = torch.cat([values, ids.float()], 1)
+                values, ids = self.target.candidates(logits, vocabulary, min(CANDIDATES, vocabulary))
+                outputs["candidates"] = torch.cat([values.float(), ids.float()], 1)
         return tracer.builder.cut(self._signals(tracer, **outputs))
 
     def guess(self, vocabulary: int) -> onnx.ModelProto:
         """The likeliest token after one row, and its probability."""
         with self._tracing() as tracer:
-            chances = self._logits(tracer, 1).softmax(1)[:, :vocabulary]
+            chances = self._logits(tracer, 1).float().softmax(1)[:, :vocabulary]
             best = torch.cat([chances.argmax(1, keepdim=True).float(), chances.amax(1, keepdim=True)], 1)
         return tracer.builder.cut(self._signals(tracer, best=best))
 
@@ -113,14 +114,14 @@ class TracedModel:
     def _logits(self, tracer: Tracer, width: int) -> Tensor:
         hidden, rows, columns = self._hidden(tracer, width), self.definition.table_rows, self.definition.hidden
         if self.target.head_slab is None:
-            return F.linear(hidden, tracer.bind(torch.empty(rows, columns, device="meta"), "output.weight")).float()
+            return F.linear(hidden, tracer.bind(torch.empty(rows, columns, device="meta"), "output.weight"))
         slab, logits = self.target.head_slab // columns, list[Tensor]()
         for first in range(0, rows, slab):
             table = torch.empty(min(slab, rows - first), columns, device="meta")
             if logits:  # reading the last slab's result keeps the two from running at once, each with scratch memory
                 hidden = torch.where(torch.tensor(True), hidden.to(logits[-1].dtype), logits[-1][:, :1])
             logits.append(F.linear(hidden, tracer.bind(table, "output.weight", first)))
-        return torch.cat(logits, 1).float()
+        return torch.cat(logits, 1)
 
     def _hidden(self, tracer: Tracer, width: int) -> Tensor:
         return tracer.input("hidden", (width, self.definition.hidden), port=Signal(kind="hidden"))

@@ -49,8 +49,8 @@ class Target:
     # The head
     head_slab: int | None = None
     """The most weights of the output table in one product."""
-    candidates: Callable[[Tensor, int], tuple[Tensor, Tensor]] | None = None
-    """Gives the k largest of each row and their ids, so that the other logits can stay on the device."""
+    candidates: Callable[[Tensor, int, int], tuple[Tensor, Tensor]] | None = None
+    """`(logits, vocabulary, k)` gives the k largest of each row and their ids, so the rest can stay on the device."""
     guess_graph: bool = False
     """Whether the draft layer's guess needs a graph of its own, because picking candidates is slow."""
     leaps: bool = False

@@ -92,6 +92,12 @@ class Graphs:
         bound.run()
         return bound.buffers
 
+    def keep(self, buffer: Buffer, name: str) -> None:
+        """Copies a buffer to a named one, before a later run writes over it."""
+        if name not in self.named:
+            self.named[name] = self.device.allocate(np.zeros(buffer.shape, buffer.dtype))
+        self.device.copy(buffer, self.named[name])
+
     def _drop_wide_lanes(self, sequence: Sequence | None) -> None:
         """Without padding, each prompt has another width."""
         wide = {width for width in self._lanes if width > VERIFY_WIDTH}

@@ -56,7 +56,7 @@ def leap(runner: Runner, sequence: Sequence, token: int, count: int, sampling: M
     graphs.run("advance", 1, routes=plans[0], uploads={"plan": plan[None]})
     for step in range(count):
         graphs.run("body", 1, sequence, (side, side := spare_sides[step % 2]))
-        graphs.run("head", 1, routes={"hidden": "last", "logits": f"logits.{step}"})
+        graphs.keep(graphs.run("head", 1, routes={"hidden": "last"})["logits"], f"logits.{step}")
         graphs.run("advance", 1, routes=plans[step + 1])
 
     done = _fields(runner.device.read(graphs.named[plans[count]["next_plan"]])[0], layout)

@@ -77,6 +77,9 @@ class Device(ABC):
     def read(self, buffer: Buffer) -> np.ndarray:
         """The buffer's contents, valid until the buffer is next written."""
 
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        self.write(target, self.read(source))
+
     def weight(self, port: Weight, shape: tuple[int, ...], dtype: str) -> Buffer:
         """The one copy that all graphs share."""
         if (port, shape, dtype) not in self._weights:

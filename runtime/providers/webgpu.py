@@ -25,7 +25,7 @@ _SETTINGS = {
     "enableInt64": "1",
     "preferredLayout": "NCHW",
     "validationMode": "disabled",
-    "maxNumPendingDispatches": "64",
+    "maxNumPendingDispatches": "32",
     "storageBufferCacheMode": "simple",  # the default rounds each weight up to one of a few sizes
 }
 _REGISTRATION = "deltaport-webgpu"
@@ -87,7 +87,7 @@ class WebGpu(Device):
 
     def records(self, tokens: int) -> bool:
         """A recording keeps its scratch memory. Wide calls gain little from one, and without it they share theirs."""
-        return VERSION >= _REPLAYS_SINCE and tokens <= VERIFY_WIDTH
+        return VERSION >= _REPLAYS_SINCE and tokens < VERIFY_WIDTH
 
     def allocate(self, array: np.ndarray) -> Buffer:
         self._start()
@@ -103,6 +103,9 @@ class WebGpu(Device):
         array = np.empty(buffer.shape, buffer.dtype)
         ort.copy_tensors([buffer.value], [ort.OrtValue.ortvalue_from_numpy(array)])
         return array
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        ort.copy_tensors([source.value], [target.value])
 
     def close(self) -> None:
         super().close()

@@ -1,13 +1,11 @@
-import onnxruntime as ort
 import pytest
 
-from runtime.providers.adapters import list_adapters
+from tests.gpus import need_gpu
 
 
 @pytest.fixture(scope="session", autouse=True)
-def needs_directml():
-    if "DmlExecutionProvider" not in ort.get_available_providers() or not list_adapters():
-        pytest.skip("needs DirectML: Windows with a GPU, or tests/wine")
+def needs_directml(request):
+    need_gpu("dml", request.config)
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from export.build import build
+from export.calibration.layerwise import StoredModel
 from export.checkpoint import Checkpoint
 from export.families import define
-from export.calibration.layerwise import StoredModel
 from quantize.errors import QuantizationError
 from quantize.formats import QuantizedMatrix
 from quantize.ternary import store_ternary, ternary_linears

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from export import build as command
 from export.build import build, model_bytes, summary
-from export.pipeline import assemble, layout
 from export.calibration.layerwise import FloatModel, StoredModel
+from export.pipeline import assemble, layout
 from export.pipeline.source import Source
 from export.step import Step
 from quantize.corpus import built_in_held_out
@@ -195,5 +195,5 @@ def test_a_gpu_calibrates_as_well_as_the_cpu_and_repeats_its_bytes(random_checkp
         build(random_checkpoint, tmp_path / name, device=device, **QUICK | options) for name, device in devices.items()
     )
     assert gpu.manifest.build["settings"]["device"] == "cuda"
-    assert gpu.manifest.fingerprint == again.manifest.fingerprint
+    assert gpu.manifest.files == again.manifest.files
     assert kl(random_checkpoint, gpu) < 1.3 * kl(random_checkpoint, cpu)

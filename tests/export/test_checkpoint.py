@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from export.checkpoint import INDEX, Checkpoint
 from export.families import define, family_of
+from export.hub import find_checkpoint
 from runtime import DeltaportError
 from tests.checkpoints import mean_kl, qwen, reference, save_random
 from tests.programs import logits_in_calls, open_program, random_tokens
@@ -75,7 +76,7 @@ def test_a_refusal_of_the_hub_is_one_line(monkeypatch, error, message):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(DeltaportError, match=f"owner/model.*{message}"):
-        Checkpoint.open("owner/model")
+        find_checkpoint("owner/model")
 
 
 def test_nan_weights_are_refused_when_read(folder):

@@ -1,4 +1,4 @@
-"""What every family must show on the CPU. tests/directml/test_families.py has the rest."""
+"""What every family must show on the CPU. tests/gpu/test_families.py has the rest."""
 
 import json
 import shutil
@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from export.build import build
+from export.calibration.layerwise import run_layer
 from export.checkpoint import Checkpoint
 from export.families import FAMILIES as SUPPORTED
 from export.families import define
-from export.calibration.layerwise import run_layer
+from export.graphs.targets import TARGETS
 from quantize.scales import fold_scales
 from runtime import Model
 from runtime.errors import DeltaportError
@@ -80,6 +81,7 @@ def test_the_calibrated_bundle_computes_its_stored_weights_and_beats_rounding(ch
     print(f"KL {mean_kl(exact, stored):.4f} against {mean_kl(exact, rounded):.4f}")
     assert mean_kl(exact, stored) < mean_kl(exact, rounded)
     assert Model.load(bundle.folder, "cpu").notes == []
+    assert list(bundle.manifest.programs) == list(TARGETS)
 
 
 @every_family

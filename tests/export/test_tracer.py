@@ -1,4 +1,4 @@
-"""Each lowering against PyTorch, and the DirectML check against the graphs it must refuse."""
+"""Each lowering against PyTorch, and each GPU's check against the graphs it must refuse."""
 
 import numpy as np
 import onnx.parser
@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from export.graphs.directml import check_directml, gather_partial_views
 from export.graphs.targets import TARGETS
 from export.graphs.tracer import TOKENS, Tracer
 from runtime import DeltaportError
@@ -23,6 +22,7 @@ FUNCTIONS = {
     "part of a split": lambda x: x.exp().chunk(2, 1)[1].sin(),
     "rows": lambda x: torch.cat([x[-2:], x[:-2]]) + F.pad(x, (1, 0))[:, :8] + x[:, 3, None].expand(-1, 8),
     "products": lambda x: F.linear(x, WEIGHT[:, None] * WEIGHT, WEIGHT) @ torch.ones(8, 2).repeat(1, 2),
+    "scatter": lambda x: x.scatter(1, x.topk(3).indices, x[:, :3].exp()),
     "indexing": lambda x: x.gather(1, x.topk(3).indices) + x.index_select(1, torch.tensor([7, 0, 2])),
 }
 
@@ -34,12 +34,12 @@ def trace(function, target, rows):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize(("target", "rows"), [("cpu", TOKENS), ("dml", 5)])
+@pytest.mark.parametrize(("target", "rows"), [("cpu", TOKENS), ("dml", 5), ("webgpu", 5)])
 def test_a_traced_graph_computes_what_pytorch_does(name, target, rows):
     graph, x = trace(FUNCTIONS[name], target, rows), torch.randn(5, 8, generator=torch.manual_seed(0))
-    if target == "dml":
-        gather_partial_views(graph)
-        check_directml(graph, name)
+    for rewrite in TARGETS[target].rewrites:
+        rewrite(graph)
+    assert target == "cpu" or list(TARGETS[target].faults(graph)) == []
     session = ort.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
     np.testing.assert_allclose(session.run(None, {"x": x.numpy()})[0], FUNCTIONS[name](x), atol=1e-5, rtol=1e-5)
 
@@ -91,10 +91,21 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("message", REFUSED)
-def test_the_directml_check_refuses(message):
-    inputs, nodes = REFUSED[message]
+REFUSED_BY_WEBGPU = {
+    "no kernel for Round": ("float[2] x", "y = Round(x)"),
+    "no kernel for LinearAttention": ("float[2] x", "y = com.microsoft.LinearAttention(x)"),
+    "Slice does not take int32": ("int32[2] x", "y = Slice(x, one, one)"),
+    "Reshape into an output": ("float[1] x", "y = Reshape(x, one)"),
+    "starts with a copy": ("float[2] x", "y = ScatterElements(x, one, x)"),
+    "no weight for each head": ("float[2,2] x", "y = SimplifiedLayerNormalization(x, x)"),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "message"), [*(("dml", each) for each in REFUSED), *(("webgpu", each) for each in REFUSED_BY_WEBGPU)]
+)
+def test_the_check_refuses(target, message):
+    inputs, nodes = (REFUSED | REFUSED_BY_WEBGPU)[message]
     header = '<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>'
     graph = onnx.parser.parse_model(f"{header} g ({inputs}) => (float y) <int64[1] one = {{1}}> {{ {nodes} }}")
-    with pytest.raises(DeltaportError, match=message):
-        check_directml(graph, "bad")
+    assert message in next(TARGETS[target].faults(graph))

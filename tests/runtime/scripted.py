@@ -8,9 +8,9 @@ from pathlib import Path
 from export.tokenizer import byte_tokenizer
 from runtime import DeltaportError, Model
 from runtime.bundle import Bundle, ChatSettings, Manifest
-from runtime.text.prompt import Tokenizer
 from runtime.server.access import Access
 from runtime.server.app import Server, create_app
+from runtime.text.prompt import Tokenizer
 
 # Like Qwen3.5's, this template opens each reply with a think tag that it leaves out of the history.
 TEMPLATE = """\
@@ -99,7 +99,7 @@ def scripted_model(script="Hi.", template=TEMPLATE, context=4096, **settings):
     manifest = Manifest(
         name="scripted",
         architecture="none",
-        fingerprint="0",
+        files={},
         vocabulary=262,
         max_context=context,
         chat=ChatSettings(**settings),

@@ -9,8 +9,8 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 from runtime import chat
-from runtime.terminal.console import read_entries
 from runtime.errors import run_command
+from runtime.terminal.console import read_entries
 from tests.runtime.scripted import PATIENCE, scripted_model
 
 

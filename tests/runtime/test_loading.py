@@ -1,21 +1,21 @@
 """Opening bundles, choosing a device, the self-test, and the doctor and bench commands."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
-import onnx
-import onnxruntime as ort
 import pytest
 
-from runtime import DeltaportError, Model, machine
-from runtime.providers.adapters import Adapter, choose_adapter
-from runtime.devices import device_errors
-from tests.faults import swap_operator
+from runtime import DeltaportError, Model
+from runtime.doctor import machine
+from runtime.providers.adapters import Adapter, choose_adapter, list_adapters
+from runtime.providers.errors import device_errors
+from tests.faults import edit_graph, rewrite, swap_operator
 
-without_directml = pytest.mark.skipif("DmlExecutionProvider" in ort.get_available_providers(), reason="has DirectML")
+without_a_gpu = pytest.mark.skipif(any(not each.software for each in list_adapters()), reason="has a GPU")
 
 
 @pytest.fixture
@@ -35,11 +35,13 @@ def edit_manifest(folder, old, new):
 
 def point_graphs_outside(folder):
     shutil.copy(folder / "weights.bin", folder.parent)
-    for file in folder.glob("cpu*.onnx"):
-        model = onnx.load(file, load_external_data=False)
-        for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+
+    def edit(graph):
+        for entry in (entry for tensor in graph.initializer for entry in tensor.external_data):
             entry.value = "../weights.bin" if entry.key == "location" else entry.value
-        file.write_bytes(model.SerializeToString())
+
+    for file in folder.glob("cpu*.onnx"):
+        edit_graph(file, edit)
 
 
 FAULTS = {
@@ -48,10 +50,11 @@ FAULTS = {
     "cut short": lambda f: (f / "weights.bin").write_bytes(b"x" * 100),
     "has no weights.bin": lambda f: (f / "weights.bin").unlink(),
     "has no dml-head.onnx": lambda f: (f / "dml-head.onnx").unlink(),
-    "needs a newer deltaport": lambda f: edit_manifest(f, '"format_version": 1', '"format_version": 99'),
-    "graphs.head": lambda f: edit_manifest(f, '"dml-head.onnx"', '"../dml-head.onnx"'),
+    "refers to spare, which is not listed": lambda f: edit_manifest(f, '"of": "state.0"', '"of": "spare"'),
+    "needs a newer deltaport": lambda f: edit_manifest(f, '"format_version": 2', '"format_version": 99'),
+    "should match pattern": lambda f: edit_manifest(f, '"dml-head.onnx"', '"../dml-head.onnx"'),
     "ONNX Runtime failed.*(escapes|outside)": point_graphs_outside,
-    "ONNX Runtime failed": lambda f: [file.write_bytes(file.read_bytes()[:999]) for file in f.glob("cpu*body.onnx")],
+    "ONNX Runtime failed": lambda f: [rewrite(file, file.read_bytes()[:999]) for file in f.glob("cpu*body.onnx")],
 }
 
 
@@ -69,12 +72,13 @@ def test_bad_options_are_refused(random_bundle, options):
         Model.load(random_bundle, **options)
 
 
-@without_directml
+@without_a_gpu
 def test_the_cpu_is_never_taken_silently(random_bundle, caplog):
     with pytest.raises(DeltaportError, match="cannot use DirectML"):
         Model.load(random_bundle, "dml")
     assert Model.load(random_bundle).provider == "cpu"
     assert "Running on the CPU, not on DirectML: this ONNX Runtime has no DirectML" in caplog.text
+    assert "Nor on WebGPU: " in caplog.text
 
 
 def test_the_self_test_catches_wrong_graphs_even_after_a_pass(folder):
@@ -105,6 +109,7 @@ def test_an_adapter_is_chosen_by_memory_index_or_name(wanted, index):
     [
         (RuntimeError("Exception(2) tid(4) 887A0006 The GPU will not respond"), "Windows reset the GPU"),
         (UnicodeDecodeError("utf-8", b"8007000E Nicht gen\xfcgend Speicher", 18, 19, "invalid"), "Lower --context"),
+        (RuntimeError("887A0004 The specified device interface is not supported"), "failed: 887A0004 The specified"),
     ],
 )
 def test_device_failures_say_what_to_change(error, advice):
@@ -112,12 +117,22 @@ def test_device_failures_say_what_to_change(error, advice):
         raise error
 
 
-def test_the_doctor_explains_the_clash_of_the_two_wheels(monkeypatch):
-    monkeypatch.setattr(
-        machine.metadata, "distributions", lambda name: [SimpleNamespace(version="1")] * ("gpu" not in name)
-    )
-    (problem,) = [text for well, text in machine.installation() if not well]
-    assert "pip uninstall -y onnxruntime onnxruntime-directml" in problem
+@pytest.mark.parametrize(
+    ("platform", "wheels", "well", "advice"),
+    [
+        ("linux", ["", "-directml"], False, "pip uninstall -y onnxruntime onnxruntime-directml, and then"),
+        ("win32", [""], False, "pip install onnxruntime-directml"),
+        ("win32", ["-directml", "-windowsml"], False, "overwrite each other's files.*install onnxruntime-windowsml"),
+        ("win32", ["-directml"], True, "makes WebGPU faster.*pip install onnxruntime-windowsml"),
+        ("win32", ["-windowsml"], True, "^onnxruntime-windowsml 1$"),
+    ],
+)
+def test_the_doctor_knows_the_wheels(monkeypatch, platform, wheels, well, advice):
+    installed = {f"onnxruntime{suffix}": [SimpleNamespace(version="1")] for suffix in wheels}
+    monkeypatch.setattr(machine.metadata, "distributions", lambda name: installed.get(name, []))
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform=platform))
+    *_, (found_well, text) = machine.installation()
+    assert (found_well, bool(re.search(advice, text))) == (well, True)
 
 
 def test_the_doctor_starts_without_onnx_runtime():

@@ -58,7 +58,7 @@ def test_the_sample_runs_through_olives_own_command(random_checkpoint, direct, t
     done = run_without_network("olive", "run", *files, "-m", random_checkpoint, folder=tmp_path, CI="1")
     manifest = tmp_path / "bundles" / "olive" / "manifest.json"
     assert manifest.exists(), done.stdout
-    assert json.loads(manifest.read_bytes())["fingerprint"] == direct.manifest.fingerprint
+    assert json.loads(manifest.read_bytes())["files"] == direct.manifest.files
     assert len(list(tmp_path.rglob("weights.bin"))) == 1
 
 

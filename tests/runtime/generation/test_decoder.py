@@ -1,8 +1,10 @@
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from runtime import DeltaportError, engine
+from runtime import DeltaportError
+from runtime.engine import sequence
 from runtime.generation.sampling import Sampling
 from tests.checkpoints import llama, reference, save_random
 from tests.programs import Oracle, open_program, random_tokens
@@ -28,14 +30,14 @@ def cold(decoder, prompt, sampling, length):
 
 
 def test_greedy_tokens_are_those_of_transformers_while_the_caches_grow(hybrid, random_checkpoint, monkeypatch):
-    monkeypatch.setattr(engine, "FIRST_CAPACITY", 8)
+    monkeypatch.setattr(sequence, "FIRST_CAPACITY", 8)
     decoder, prompt = open_program(hybrid, "cpu", context=100), random_tokens(11)
     generation = decoder.generate(prompt, GREEDY, None)
     reply = list(generation)
     assert reply == reference(random_checkpoint)(prompt + reply)[10:-1, :259].argmax(1).tolist()
-    assert (len(reply), generation.finish, decoder.engine.capacity) == (89, "context", 100)
+    assert (len(reply), generation.finish, decoder.sequence.capacity) == (89, "context", 100)
     assert cold(decoder, prompt, GREEDY, 3) == reply[:3]
-    assert decoder.engine.capacity == 16
+    assert decoder.sequence.capacity == 16
 
 
 @pytest.mark.parametrize("program", ["cpu-fused", "cpu"])
@@ -52,7 +54,7 @@ def test_guesses_change_no_token(bundle, program, sampling):
 
 @pytest.mark.parametrize("budget", [0, 60_000, 2**30])
 def test_resuming_equals_a_cold_start(bundle, budget, monkeypatch):
-    monkeypatch.setattr(engine, "FIRST_CAPACITY", 16)
+    monkeypatch.setattr(sequence, "FIRST_CAPACITY", 16)
     warm, fresh = open_program(bundle, "cpu", budget=budget), open_program(bundle, "cpu")
     random, known, reused = np.random.default_rng(0), [[]], 0
     for turn in range(60):
@@ -70,9 +72,9 @@ def test_resuming_equals_a_cold_start(bundle, budget, monkeypatch):
 
 @pytest.mark.parametrize("method", ["allocate", "write", "read"])
 def test_an_interrupt_at_any_point_leaves_the_model_right(hybrid, method, monkeypatch):
-    monkeypatch.setattr(engine, "FIRST_CAPACITY", 8)
+    monkeypatch.setattr(sequence, "FIRST_CAPACITY", 8)
     decoder, prompt = open_program(hybrid, "cpu"), random_tokens(14)
-    expected, original = cold(decoder, prompt, GREEDY, 6), getattr(decoder.engine.device, method)
+    expected, original = cold(decoder, prompt, GREEDY, 6), getattr(decoder.runner.device, method)
     for calls in range(30):
         list(decoder.generate(prompt[:5], GREEDY, 1, marks={4}))
         left = iter(range(calls))
@@ -83,7 +85,7 @@ def test_an_interrupt_at_any_point_leaves_the_model_right(hybrid, method, monkey
             return original(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(decoder.engine.device, method, interrupted)
+            patch.setattr(decoder.runner.device, method, interrupted)
             try:  # noqa: SIM105
                 list(decoder.generate(prompt, GREEDY, 6, marks={9}))
             except KeyboardInterrupt:
@@ -141,3 +143,30 @@ def test_a_seed_repeats_its_reply_on_a_quantized_bundle_by_not_guessing(random_b
     decoder.speculator = Oracle(expected)
     generation = decoder.generate([1, 2, 3], sampling, 40)
     assert (list(generation), generation.verifications) == (expected, 0)
+
+
+def test_a_reply_that_is_closed_between_verified_guesses_is_resumed_where_it_ended(hybrid):
+    decoder, prompt = open_program(hybrid, "cpu", budget=0), random_tokens(10)
+    expected = cold(decoder, prompt, GREEDY, 30)
+    for length in range(2, 20):
+        decoder.speculator = Oracle(expected, seed=3)
+        generation = decoder.generate(prompt, GREEDY, 30)
+        said = [next(generation) for _ in range(length)]
+        decoder.speculator = None
+        follow_up = decoder.generate([*prompt, *said], GREEDY, 3)
+        assert (list(follow_up), follow_up.reused) == (expected[length:][:3], len(prompt) + length - 1)
+
+
+def test_processors_steer_a_reply_and_scores_give_the_log_probabilities_of_transformers(hybrid, random_checkpoint):
+    class OnlyEven:
+        only_lowers, accept = True, staticmethod(lambda token: None)
+
+        def __call__(self, ids, logits):
+            return np.where(np.arange(259)[ids] % 2, -np.inf, logits)
+
+    prompt = random_tokens(10)
+    generation = open_program(hybrid, "cpu").generate(prompt, GREEDY, 8, processors=[OnlyEven()])
+    reply, logprobs = zip(*((token, generation.scores.logprob(token)) for token in generation), strict=True)
+    expected = torch.from_numpy(reference(random_checkpoint)([*prompt, *reply])[9:-1, :259]).log_softmax(1)
+    assert list(reply) == (2 * expected[:, ::2].argmax(1)).tolist()
+    np.testing.assert_allclose(logprobs, expected[range(8), list(reply)], atol=1e-4)

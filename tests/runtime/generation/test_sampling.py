@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime import DeltaportError
-from runtime.generation.sampling import Sampler, Sampling, Scores
+from runtime.engine.scores import Scores
+from runtime.generation.sampling import Sampler, Sampling
 
 VOCABULARY = 3000
 

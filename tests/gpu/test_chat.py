@@ -1,25 +1,22 @@
-"""State reuse, the terminal chat and the server on DirectML. A software GPU is slow, so every reply is short."""
+"""State reuse, the terminal chat and the server on a GPU. A software GPU is slow, so every reply is short."""
 
 import json
 import subprocess
 import sys
 from urllib.request import Request, urlopen
 
-import onnxruntime
 import pytest
 
 from runtime import Conversation, Model
+from runtime.providers.table import PROVIDERS
 from tests.runtime.scripted import serving, user
 
-pytestmark = pytest.mark.skipif(
-    "DmlExecutionProvider" not in onnxruntime.get_available_providers(), reason="needs onnxruntime-directml"
-)
 SHORT = {"max_tokens": 3, "temperature": 1, "seed": 0}  # The likeliest token of a random model is often a stop token.
 
 
 @pytest.fixture(scope="module")
-def model(random_bundle):
-    return Model.load(random_bundle, "dml", 256)
+def model(random_bundle, provider):
+    return Model.load(random_bundle, provider, 256)
 
 
 def say(chat, text):
@@ -54,8 +51,8 @@ def test_the_server_answers_from_its_own_thread(model):
     assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
 
-def test_the_command_holds_a_conversation(tiny_bundle):
-    options = ["--provider", "dml", "--context", "256", "--temperature", "0"]
+def test_the_command_holds_a_conversation(provider, tiny_bundle):
+    options = ["--provider", provider, "--context", "256", "--temperature", "0"]
     result = subprocess.run(
         [sys.executable, "-m", "runtime.chat", tiny_bundle, *options],
         input="My code is 48213.\nWhat is my code?\n",
@@ -64,4 +61,4 @@ def test_the_command_holds_a_conversation(tiny_bundle):
         check=True,
     )
     assert result.stdout.splitlines() == ["I will remember that.", "Your code is 48213."]
-    assert "on DirectML" in result.stderr
+    assert f"on {PROVIDERS[provider].label} (" in result.stderr

@@ -1,16 +1,20 @@
-"""Every family at 4 bits on real DirectML, where no session falls back to the CPU."""
+"""Every family at 4 bits on a real GPU provider, where no session falls back to the CPU."""
 
 import pytest
 
 from export.build import build
-from export.graphs import experts
+from export.graphs.experts import gathered
 from runtime import Model
+from runtime.bundle import Bundle
+from runtime.engine import sequence
+from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
 from tests.families import BYTES, FAMILIES, checkpoint_of, reuse_divergence, train_bytes
-from tests.programs import logits_in_calls, open_program, random_tokens
+from tests.gpus import PROGRAMS
+from tests.programs import logits_in_calls, open_program, random_tokens, self_test_error
 
-CALLS = [200, 1, 60, 5, 1, 1]
-"""The graphs of every width, each after another."""
+CALLS = [5, 1, 1, 1, 200, 1, 60, 60, 3, 3, 2, 5, 1, 1]
+"""Narrow and wide graphs, each after another and again with new inputs, while the caches grow."""
 TOKENS = random_tokens(sum(CALLS))
 
 
@@ -23,10 +27,11 @@ def divergence_from_the_cpu(decoder, bundle):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_it_matches_the_cpu_and_reuses_its_state(name, make_bundle, tmp_path_factory):
+def test_it_matches_the_cpu_and_reuses_its_state(name, best, make_bundle, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(sequence, "FIRST_CAPACITY", 256)
     bundle = make_bundle(checkpoint_of(name, tmp_path_factory), "rtn")
-    model = Model.load(bundle, "dml", 320, speculate=False)
-    assert (model.provider, model.notes) == ("dml", [])
+    assert self_test_error(bundle, best, widths=[1, 16]) < 0.05
+    model = Model(opened := Bundle.open(bundle), Tokenizer.open(opened), open_program(bundle, best, 400))
 
     divergence, reuse = divergence_from_the_cpu(model.decoder, bundle), reuse_divergence(model)
     print(f"{name}: mean KL {divergence:.1e} from the CPU, and {reuse:.1e} from a cold start")
@@ -34,21 +39,22 @@ def test_it_matches_the_cpu_and_reuses_its_state(name, make_bundle, tmp_path_fac
     assert reuse < 2e-4
 
 
-@pytest.mark.parametrize(("quant", "program"), [("rtn", "dml"), ("none", "dml-plain")])
-def test_experts_in_several_slabs_match_the_cpu(quant, program, tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(experts, "SLAB_WEIGHTS", 14 * 128 * 64)
+@pytest.mark.parametrize("quant", ["rtn", "none"])
+def test_experts_in_several_slabs_match_the_cpu(quant, provider, best, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(gathered, "WEIGHTS_AT_ONCE", 14 * 128 * 64)
+    program = best if quant == "rtn" else PROGRAMS[provider][1]
     checkpoint = checkpoint_of("qwen3.5-moe", tmp_path_factory)
     bundle = build(checkpoint, tmp_path / "bundle", quant=quant, draft=False, check=False).folder
     expected = logits_in_calls(open_program(bundle, "cpu-plain" if quant == "rtn" else "cpu"), TOKENS, CALLS)
-    assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 320), TOKENS, CALLS)) < 2e-3
+    assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 400), TOKENS, CALLS)) < 2e-3
 
 
-def test_the_byte_level_sample_generates(tmp_path):
+def test_the_byte_level_sample_generates(tmp_path, provider):
     checkpoint = train_bytes(tmp_path / "checkpoint", steps=40)
     options = {"definition": BYTES / "model.py", "calibration_tokens": 512, "olive": False, "check": False}
     bundle = build(checkpoint, tmp_path / "bundle", **options).folder
-    model = Model.load(bundle, "dml", speculate=False)
-    assert (model.provider, model.notes) == ("dml", [])
+    model = Model.load(bundle, provider, speculate=False)
+    assert (model.provider, model.notes) == (provider, [])
     assert divergence_from_the_cpu(model.decoder, bundle) < 2e-3
     prompt = random_tokens(600)
     expected = open_program(bundle, "cpu-plain").generate(prompt, model.sampling(temperature=0), 12)

@@ -1,15 +1,15 @@
-"""Trained weights on real DirectML."""
+"""Trained weights on a real GPU provider."""
 
 import pytest
 
 from runtime import Model
 from tests.checkpoints import mean_kl
-from tests.programs import logits_in_calls, open_program
+from tests.programs import open_program
 
 
 @pytest.fixture(scope="module")
-def tiny(tiny_bundle):
-    model = Model.load(tiny_bundle, "dml", 128, speculate=False)
+def tiny(provider, tiny_bundle):
+    model = Model.load(tiny_bundle, provider, 128, speculate=False)
     assert not model.notes
     return model
 
@@ -28,24 +28,23 @@ def test_the_tiny_checkpoint_recalls_a_code_with_the_logits_of_the_cpu(tiny, tin
     assert mean_kl(Model.load(tiny_bundle, "cpu").logits(tokens), tiny.logits(tokens)) < 2e-3
 
 
-def test_the_draft_layer_guesses_as_on_the_cpu(tiny, tiny_bundle):
+def test_the_draft_layer_guesses_as_on_the_cpu(best, tiny_bundle):
     tokens, guesses = tiny.tokenizer.encode("Violin: bowed stringed instrument that is"), []
-    for decoder in (open_program(tiny_bundle, "cpu"), tiny.decoder):
-        logits_in_calls(decoder, tokens[:6], [6])
-        decoder.engine.follow(tokens[1:7])
-        guesses.append([decoder.engine.guess()[0]])
-        for _ in range(2):
-            decoder.engine.follow_guess(guesses[-1][-1])
-            guesses[-1].append(decoder.engine.guess()[0])
+    for decoder in (open_program(tiny_bundle, name, 32, speculate=True) for name in ("cpu", best)):
+        decoder.drafter.follow(decoder.runner.read(decoder.sequence, tokens[:6]), tokens[6])
+        guesses.append([decoder.drafter.guess()[0]])
+        for _ in range(3):
+            decoder.drafter.follow_guess(guesses[-1][-1])
+            guesses[-1].append(decoder.drafter.guess()[0])
     assert guesses[0] == guesses[1]
 
 
-def test_smollm_with_its_large_activations_answers_as_on_the_cpu(make_bundle, smollm_checkpoint):
+def test_smollm_with_its_large_activations_answers_as_on_the_cpu(provider, make_bundle, smollm_checkpoint):
     bundle, messages = (
         make_bundle(smollm_checkpoint, "rtn"),
         [{"role": "user", "content": "What is the capital of France?"}],
     )
-    model = Model.load(bundle, "dml", 64, speculate=False)
+    model = Model.load(bundle, provider, 64, speculate=False)
     assert not model.notes
     assert answer(model, messages, 7) == answer(Model.load(bundle, "cpu", speculate=False), messages, 7)
     assert "Paris" in answer(Model.load(bundle, "cpu", speculate=False), messages, 7)

@@ -1,0 +1,99 @@
+"""A bundle of each format, a random two-layer hybrid, which every later version must open. Never rebuild them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from runtime import Conversation, DeltaportError, Model
+from runtime.bundle import Bundle, integrity
+from runtime.generation.sampling import Sampling
+from tests.gpus import DATA, need_gpu
+from tests.programs import Oracle, open_program, self_test_error
+
+PROGRAMS = [(1, "dml"), (1, "dml-plain"), (1, "cpu-fused"), (1, "cpu"), (1, "cpu-plain")]
+PROGRAMS += [(2, name) for _, name in PROGRAMS] + [(2, "webgpu-fused"), (2, "webgpu")]
+
+
+@pytest.fixture(params=[1, 2])
+def folder(request, tmp_path):
+    return shutil.copytree(DATA / f"bundle-v{request.param}", tmp_path / "a copy")
+
+
+@pytest.mark.parametrize("on_its_provider", [False, True], ids=["on the CPU", "on its provider"])
+@pytest.mark.parametrize(("version", "program"), PROGRAMS)
+def test_each_program_gives_the_logits_of_its_build(version, program, on_its_provider, request):
+    provider = program.partition("-")[0]
+    if on_its_provider and provider != "cpu":
+        need_gpu(provider, request.config)
+    options = {"provider": provider if on_its_provider else "cpu", "fast": True}
+    assert self_test_error(DATA / f"bundle-v{version}", program, **options) < 0.05
+
+
+@pytest.mark.parametrize("program", ["cpu-fused", "cpu", "dml"])
+def test_format_1_takes_guesses_back(program):
+    decoder = open_program(DATA / "bundle-v1", program, provider="cpu")
+    expected = list(decoder.generate([1, 2, 3], Sampling(0), 20))
+    decoder.speculator = Oracle(expected)
+    generation = decoder.generate([1, 2, 3], Sampling(0), 20)
+    assert (list(generation), generation.guessed > 3) == (expected, True)
+
+
+def test_format_1_has_no_webgpu_and_says_so():
+    with pytest.raises(DeltaportError, match="cannot use WebGPU"):
+        Model.load(DATA / "bundle-v1", "webgpu")
+
+
+def test_a_state_that_was_saved_with_format_1_resumes():
+    chat = Conversation(Model.load(DATA / "bundle-v1", "cpu"), max_tokens=2, temperature=0)
+    assert chat.load(DATA / "chat-with-state-v1.json")
+    with chat.ask("Again") as reply:
+        reply.read()
+    assert reply.reused > 20
+
+
+def test_it_chats_from_a_read_only_folder_and_writes_nothing_there(folder):
+    files = sorted(folder.iterdir())
+    for path in (*files, folder):
+        path.chmod(0o555)
+    reply = Model.load(folder, "cpu").chat([{"role": "user", "content": "Hi"}], 5, temperature=1, seed=0)
+    reply.read()
+    folder.chmod(0o755)
+    assert (len(reply.tokens), sorted(folder.iterdir())) == (5, files)
+
+
+def test_a_program_for_an_unknown_provider_is_skipped(tmp_path):
+    folder = shutil.copytree(DATA / "bundle-v2", tmp_path / "later")
+    fields = json.loads((folder / "manifest.json").read_bytes())
+    known = list(fields["programs"])
+    fields["programs"] = {"npu": {"provider": "npu", "tiles": 4, "ports": {"x": {"kind": "new"}}}} | fields["programs"]
+    (folder / "manifest.json").write_text(json.dumps(fields))
+    assert list(Model.load(folder, "cpu").bundle.manifest.programs) == known
+
+
+def test_any_changed_or_missing_file_is_refused(tmp_path):
+    folder, random = shutil.copytree(DATA / "bundle-v2", tmp_path / "copy"), np.random.default_rng(0)
+    for file in sorted(set(folder.iterdir()) - {folder / "manifest.json"}):
+        whole = file.read_bytes()
+        changed = bytearray(whole)
+        changed[random.integers(len(whole))] ^= 1
+        file.write_bytes(changed)
+        with pytest.raises(DeltaportError, match=f"{file.name} is damaged"):
+            Bundle.open(folder)
+        file.unlink()
+        with pytest.raises(DeltaportError, match=f"has no {file.name}"):
+            Bundle.open(folder)
+        file.write_bytes(whole)
+
+
+def test_large_files_are_read_again_only_when_they_change(folder, monkeypatch):
+    monkeypatch.setattr(integrity, "_WORTH_REMEMBERING", 0)
+    Bundle.open(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(integrity.hashlib, "file_digest", lambda *_: pytest.fail("read a file again"))
+        Bundle.open(folder)
+    with (folder / "weights.bin").open("r+b") as weights:
+        weights.write(b"damage")
+    with pytest.raises(DeltaportError, match=r"weights\.bin is damaged"):
+        Bundle.open(folder)

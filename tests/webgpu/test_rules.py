@@ -1,0 +1,113 @@
+"""The facts that WebGPU's graphs are shaped around. If one of these fails, the rules or a workaround must change."""
+
+import shutil
+
+import numpy as np
+import onnx.parser
+import pytest
+
+from export.graphs.targets.webgpu.rewrites import end_in_kernels
+from export.graphs.targets.webgpu.rules import PORTABLE_KERNELS
+from runtime.bundle import Bundle, Graph
+from runtime.providers.device import Wishes
+from runtime.providers.webgpu import WebGpu
+from tests.faults import edit_graph, graph_file
+from tests.gpus import DATA
+from tests.programs import self_test_error
+
+CONSTANTS = (
+    "int64[1] zero = {0}, int64[1] one = {1}, int64 axis = {1}, int64[2] shape = {4, 2}, int64[2] same = {2, 4}, "
+    "int64[2] halves = {2, 2}, int64[4] pads = {0, 1, 0, 1}, int32[1, 4] places = {0, 1, 0, 1}, bool yes = {1}"
+)
+CALLS = {
+    **dict.fromkeys("Add Sub Mul Div Pow Max Min Equal Less LessOrEqual Greater GreaterOrEqual".split(), "(x, x)"),  # noqa: SIM905
+    **dict.fromkeys(("Gather", "ReduceSum", "TopK"), "(x, one)"),
+    "Cast": "<to=10>(x)",
+    "Concat": "<axis=0>(x, x)",
+    "CumSum": "(x, axis)",
+    "Einsum": '<equation="ab,ab->b">(x, x)',
+    "Expand": "(x, same)",
+    "GatherElements": "(x, places)",
+    "Gemm": "<transB=1>(x, x)",
+    "Pad": "(x, pads)",
+    "Reshape": "(x, shape)",
+    "Slice": "(x, zero, one)",
+    "Split": "<axis=1>(x, halves)",
+    "Tile": "(x, halves)",
+    "Where": "(yes, x, x)",
+}
+IN_EVERY_MODEL = ("Conv", "Gelu", "MatMul", "Normalization", "GroupQuery", "Rotary")
+"""These need operands of their own, and the tests of the families and of the tracer run them."""
+
+
+@pytest.fixture
+def device(tmp_path):
+    return WebGpu(Bundle.open(shutil.copytree(DATA / "bundle-v2", tmp_path / "bundle")), Wishes())
+
+
+def session_of(device, model):
+    (device.bundle.folder / "test.onnx").write_bytes(model.SerializeToString())
+    return device.session(None, Graph(role="body", file="test.onnx"), {})
+
+
+def graph(text):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]> g {text}')
+
+
+def test_the_provider_has_each_kernel_that_the_build_counts_on(device):
+    for op, dtypes in PORTABLE_KERNELS.items():
+        for dtype in [] if any(part in op for part in IN_EVERY_MODEL) else sorted(dtypes):
+            results = "y, other" if op in ("Split", "TopK") else "y"
+            call = f"{results} = {op}{CALLS.get(op, '(x)')}"
+            model = graph(f"({dtype.replace('float32', 'float')}[2, 4] x) => (y) <{CONSTANTS}> {{ {call} }}")
+            assert session_of(device, model).get_providers()[0] == "WebGpuExecutionProvider", (op, dtype)
+
+
+def replayed(device, model):
+    """The output after a second run with new inputs, which are all 2."""
+    if not device.records(1):
+        pytest.skip("this ONNX Runtime replays nothing")
+    session = session_of(device, model)
+    x, y = (
+        device.allocate(np.ones(port[0].shape, np.float32)) for port in (session.get_inputs(), session.get_outputs())
+    )
+    run = device.bind(session, 1, {"x": x}, {"y": y})
+    run()
+    device.write(x, np.full(x.shape, 2, np.float32))
+    run()
+    return device.read(y)
+
+
+@pytest.mark.parametrize("first", ["Neg(x)", "Add(x, x)"])
+def test_a_replay_skips_a_reshape_into_an_output_until_a_kernel_writes_it(device, first):
+    model = graph(
+        f"(float[2, 4] x) => (float[4, 2] y) <{CONSTANTS}, float[2, 4] a> {{ a = {first} y = Reshape(a, shape) }}"
+    )
+    stale = replayed(device, model)
+    end_in_kernels(model)
+    np.testing.assert_array_equal(replayed(device, model), 2 * stale)
+
+
+def test_a_replay_skips_the_copy_in_a_scatter(device):
+    nodes = "row = Gather(x, zero) y = ScatterElements(x, places, row)"
+    assert set(replayed(device, graph(f"(float[2, 4] x) => (float[2, 4] y) <{CONSTANTS}> {{ {nodes} }}")).flat) == {
+        1,
+        2,
+    }
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_self_test_catches_an_output_that_only_the_first_run_writes(device, width):
+    if not device.records(width):
+        pytest.skip("this ONNX Runtime replays nothing")
+
+    def copy_at_the_end(graph):
+        name = "last" if width == 1 else "hidden"
+        for ports in (ports for node in graph.node for ports in (node.input, node.output)):
+            ports[:] = ["computed" if port == name else port for port in ports]
+        graph.node.append(onnx.helper.make_node("Identity", ["computed"], [name]))
+
+    folder = device.bundle.folder
+    assert self_test_error(folder, "webgpu", widths=[1, 3]) < 0.05
+    edit_graph(graph_file(folder, "webgpu", "body", width), copy_at_the_end)
+    assert self_test_error(folder, "webgpu", widths=[1, 3]) > 0.2

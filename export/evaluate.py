@@ -15,7 +15,9 @@ from export.pipeline.source import Source
 from quantize.corpus import Document, built_in_held_out
 from runtime import Model
 from runtime.bundle import Bundle, Record
+from runtime.engine.choice import AUTO
 from runtime.errors import DeltaportError, run_command
+from runtime.providers.table import PROVIDERS
 
 WINDOWS, LONG = 32, 4096
 MOST_WINDOWS, LONGEST, SHORTEST = 2048, 2**17, 64
@@ -110,7 +112,7 @@ def main() -> None:
     parser.add_argument(
         "--long", metavar="N", type=int, default=LONG, help=f"tokens in the long sequence, or 0 (default: {LONG})"
     )
-    parser.add_argument("--provider", choices=["auto", "dml", "cpu"], default="cpu", help="(default: cpu)")
+    parser.add_argument("--provider", choices=(AUTO, *PROVIDERS), default="cpu", help="(default: cpu)")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     options = vars(parser.parse_args())
     as_json = options.pop("json")

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -72,3 +73,11 @@ def tiny_bundle(make_bundle, tiny_checkpoint):
 @pytest.fixture(scope="session")
 def random_bundle(make_bundle, random_checkpoint):
     return make_bundle(random_checkpoint, "rtn")
+
+
+@pytest.fixture(autouse=True)
+def free_gpu_memory(request):
+    """A software device takes gigabytes for a model, which must not wait for the collector."""
+    yield
+    if request.config.getoption("gpu"):
+        gc.collect()

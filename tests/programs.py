@@ -13,6 +13,7 @@ from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampler, Sampling
 from runtime.providers.device import VERSION, Wishes
 from runtime.providers.table import PROVIDERS
+from tests.checkpoints import mean_kl
 
 
 def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGET, provider=None, fast=False):
@@ -30,9 +31,10 @@ def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGE
 
 
 def self_test_error(folder, name, widths=None, **options):
-    runner = open_program(folder, name, 2, **options).runner
-    runner.widths = widths or runner.widths
-    return selftest.error(runner)
+    decoder = open_program(folder, name, selftest.CONTEXT, **options)
+    runner = decoder.runner
+    runner.seconds = {width: runner.seconds[width] for width in widths or runner.widths}
+    return selftest.error(runner, decoder.sequence)
 
 
 def logits_in_calls(decoder, tokens, lengths):
@@ -67,10 +69,21 @@ def check_leaps(bundle, program, monkeypatch, **options):
             assert list(leaping.generate(prompt, sampling, 40)) == expected
             assert len(plans) > 8 if spoiled else 0 < len(plans) <= 6
     spoiled, stop = {}, next(token for token in expected[11:] if token not in expected[:11])
-    reply = list(leaping.generate(prompt, sampling, 40, stop={stop}))
+    reply, _ = (list(decoder.generate(prompt, sampling, 40, stop={stop})) for decoder in (leaping, stepping))
     follow_up = leaping.generate([*prompt, *reply, 7], Sampling(0), 4)
     assert list(follow_up) == list(stepping.generate([*prompt, *reply, 7], Sampling(0), 4))
     assert (reply, follow_up.reused) == (expected[: expected.index(stop)], len(prompt) + len(reply))
+
+
+def check_guesses(decoder, bundle, prompt, length):
+    """Rejected guesses leave no trace. That is judged by the logits, as float16 lets a near tie fall either way."""
+    decoder.speculator = Oracle(list(decoder.generate(prompt, Sampling(0), length)), seed=1)
+    decoder.prefixes.clear()
+    generation = decoder.generate(prompt, Sampling(0), length)
+    reply, found = zip(*((token, generation.scores.fetch().copy()) for token in generation), strict=True)
+    exact = logits_in_calls(open_program(bundle, "cpu-plain"), [*prompt, *reply], [len(prompt) + length - 1])[-length:]
+    assert mean_kl(exact, found) < 2e-4
+    assert generation.guessed > 5
 
 
 class Oracle:

@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  # Hosted runners have no GPU, so this tests the CPU provider. tests/directml skips itself.
+  # Hosted runners have no GPU, so this tests the CPU provider. The GPU suites skip themselves.
   cpu:
     strategy:
       fail-fast: false

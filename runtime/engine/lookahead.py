@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from weakref import proxy
 
 import numpy as np
 
@@ -63,11 +64,11 @@ def leap(runner: Runner, sequence: Sequence, token: int, count: int, sampling: M
     picks = done["present"][1:count][::-1].astype(int).tolist()
 
     def logits(step: int) -> np.ndarray:
-        return runner.device.read(graphs.named[f"logits.{step}"])[0]
+        return graphs.device.read(graphs.named[f"logits.{step}"])[0]
 
     log = done["log"].reshape(STEPS, -1)[:count][::-1]
     rows = [Scores(cache(partial(logits, step)), vocabulary, best) for step, best in enumerate(log)]
-    runner.latest = Leap(runner, sequence, Inputs([token, *picks], slot), 1, (sequence.side, side), rows)
+    runner.latest = Leap(proxy(runner), sequence, Inputs([token, *picks], slot), 1, (sequence.side, side), rows)
     return runner.latest
 
 

@@ -2,11 +2,9 @@
 
 from time import perf_counter
 
-from runtime.bundle import Program
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
-from runtime.providers.device import Device
 
 LONGEST_CALL = 0.6
 """In seconds. Windows resets a GPU whose call takes 2, and attention slows calls down as the context fills."""
@@ -14,13 +12,12 @@ SHORT_PROMPT = 64
 """The one width for prompts that is used beside the widest. On DirectML each costs a compilation, and its memory."""
 
 
-def measure(device: Device, program: Program) -> dict[int, float]:
+def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
     """The widths to use, with the seconds that a call of each takes.
 
     A call's time grows at most in proportion to its width. So each step goes to the widest that is sure to be short.
     """
-    runner, widths = Runner(device, program), program.widths
-    sequence = runner.start(widths[-1])
+    widths = runner.program.widths
     widest = min((width for width in widths if width >= VERIFY_WIDTH), default=widths[-1])
     seconds = {width: time_call(runner, sequence, width) for width in widths if width <= widest}
     while safe := [width for width in widths if width > widest and seconds[widest] * width / widest <= LONGEST_CALL]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from weakref import proxy
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Call:
     """The results of `Runner.forward`, which hold until the next one."""
 
     runner: "Runner"
+    """A weak proxy, or the runner and its latest call would keep each other, and the GPU's memory, alive."""
     sequence: Sequence
     inputs: Inputs
     width: int
@@ -67,15 +69,21 @@ class Runner:
         """`seconds` has the widths that calls may have, each with the time of a call. By default, all may."""
         self.device, self.program = device, program
         self.seconds = seconds or {width: _UNTIMED_OVERHEAD + width for width in program.widths}
-        self.widths = sorted(self.seconds)
-        self.leaps = self.seconds.get(1, math.inf) <= FAST_TOKEN and program.graph("advance") is not None
-        """Whether the device looks up embeddings and draws tokens by itself, which spares it round trips."""
         self.graphs = Graphs(device, program)
         self._embedding, self._vocabulary = Embedding(device.bundle), device.bundle.manifest.vocabulary
         self._overwrites = all(state.in_place for state in program.states.values())
         """Whether a single token, which is never taken back, stays on its side. That spares the CPU a copy."""
         self._feed = next(port for port in program.ports.values() if isinstance(port, Feed))
         self.latest: Call | None = None
+
+    @property
+    def widths(self) -> list[int]:
+        return sorted(self.seconds)
+
+    @property
+    def leaps(self) -> bool:
+        """Whether the device looks up embeddings and draws tokens by itself, which spares it round trips."""
+        return self.seconds.get(1, math.inf) <= FAST_TOKEN and self.program.graph("advance") is not None
 
     def start(self, context: int) -> Sequence:
         return Sequence(self.device, self.program, context)
@@ -101,7 +109,7 @@ class Runner:
             self.device.read(self.graphs.named["last"])  # or a GPU would queue a whole prompt, past any cancellation
         sequence.reserve(len(sequence) + max(len(inputs), width - sequence.spare))
         sides = sequence.side, sequence.side if width == 1 and self._overwrites else int(sequence.side == 0)
-        self.latest = Call(self, sequence, inputs, width, sides)
+        self.latest = Call(proxy(self), sequence, inputs, width, sides)
         sequence.unsettle(len(sequence))
         self.graphs.run("body", width, sequence, sides, uploads=uploads)
         return self.latest

@@ -20,6 +20,8 @@ from runtime.providers.errors import device_errors
 
 TOLERANCE = 0.2
 """Of the relative error. Float16 and int8 arithmetic stay under 0.06, and a broken kernel gives about 1."""
+CONTEXT = 544
+"""Room for the widest call, which starts at position 24."""
 
 _TEXT = "The ferry left at 7:45, and by noon the fog had lifted. Mara wrote in her log: def tide(hour): return 3"
 _POSITIONS = [*range(7), *range(23, 32), *range(127, 132)]
@@ -49,14 +51,13 @@ def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray]
     (bundle.folder / SELF_TEST).write_text(expected.model_dump_json())
 
 
-def error(runner: Runner) -> float:
-    """The relative error of the logits, at the worst of the runner's widths."""
+def error(runner: Runner, sequence: Sequence) -> float:
+    """The relative error of the logits, at the worst of the runner's widths. `sequence` needs `CONTEXT`."""
     path = runner.device.bundle.folder / SELF_TEST
     try:
         expected = Expected.model_validate_json(path.read_bytes())
     except ValidationError as invalid:
         raise DeltaportError(f"{path} is damaged: {describe(invalid)}") from None
-    sequence = runner.start(_POSITIONS[-1] + runner.widths[-1])
     widths = runner.widths if runner.program.padded else (1, VERIFY_WIDTH, *runner.widths)
     passes = [_calls(runner, sequence, width, expected.tokens) for width in widths]
     passes += [_leaps(runner, sequence, expected.tokens)] if runner.leaps else []

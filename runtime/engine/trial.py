@@ -81,7 +81,8 @@ def _try_apart(device: Device) -> Trial:
         return Trial(fault=f"it gave no result in {PATIENCE // 60} minutes")
     if reports := [line for line in child.stdout.splitlines() if line.startswith(b'{"attempts"')]:
         return Trial.model_validate_json(reports[-1])
-    return Trial(fault=f"it crashed when it was tried, with status {child.returncode}")
+    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return Trial(fault=f"it crashed when it was tried, with status {child.returncode} {last_words}".strip())
 
 
 def _attempts(device: Device) -> Iterator[Attempt]:
@@ -96,8 +97,11 @@ def _attempt(device: Device, name: str) -> Attempt:
     program = device.programs[name]
     try:
         with device_errors():
-            seconds = pace.measure(device, program) if program.padded else {}
-            error = selftest.error(Runner(device, program, seconds))
+            runner = Runner(device, program)
+            sequence = runner.start(selftest.CONTEXT)
+            seconds = pace.measure(runner, sequence) if program.padded else {}
+            runner.seconds = seconds or runner.seconds
+            error = selftest.error(runner, sequence)
     except DeviceOverloaded:
         raise  # plainer graphs need no less
     except DeviceError as failure:

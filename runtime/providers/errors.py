@@ -1,5 +1,6 @@
 """Turns ONNX Runtime's exceptions, which share no base class, into advice."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,8 @@ _CAUSES = {
     **dict.fromkeys(("887A0005", "887A0006", "887A0007", "887A0020"), f"Windows reset the GPU. {_ADVICE}"),
     **dict.fromkeys(("DEVICE_LOST", "IS LOST"), f"the GPU stopped answering. {_ADVICE}"),
 }
+_SOURCE_PLACES = re.compile(r"\S+\.(?:cc|cpp|h):\d+\)?(?: \S+::\S+)?")
+"""Where in ONNX Runtime an error arose, which would be most of its text."""
 
 
 class DeviceError(DeltaportError):
@@ -37,7 +40,7 @@ def device_errors() -> Iterator[None]:
             text = str(error)
         else:
             raise
-        text = " ".join(text.split())
+        text = " ".join(_SOURCE_PLACES.sub("", text).split())
         if advice := next((advice for code, advice in _CAUSES.items() if code in text.upper()), None):
             raise DeviceOverloaded(f"{advice} ({text})") from error
         raise DeviceError(f"ONNX Runtime failed: {text}") from error

@@ -20,6 +20,7 @@ from runtime.bundle import WEIGHTS, Bundle
 from runtime.errors import DeltaportError
 from tests.checkpoints import mean_kl
 from tests.families import checkpoint_of, held_out_tokens, torch_logits
+from tests.faults import rewrite
 from tests.programs import logits_in_calls, open_program, random_tokens
 
 FAST = {"calibration_tokens": 1024, "olive": False, "check": False}
@@ -89,6 +90,8 @@ def test_experts_that_are_not_chosen_are_not_computed(lopsided, make_bundle, tmp
     scales = np.memmap(bundle.folder / WEIGHTS, stored.dtype, "r+", stored.offset, stored.shape)
     scales[: len(scales) * 2 // 5] = np.nan
     scales.flush()
+    del scales
+    rewrite(bundle.folder / WEIGHTS, (bundle.folder / WEIGHTS).read_bytes())
     found, expected = (
         logits_in_calls(open_program(folder, "cpu"), random_tokens(42), [40, 1, 1])
         for folder in (bundle.folder, make_bundle(lopsided, "rtn"))

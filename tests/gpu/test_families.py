@@ -7,6 +7,7 @@ from export.graphs.experts import gathered
 from runtime import Model
 from runtime.bundle import Bundle
 from runtime.engine import sequence
+from runtime.generation.sampling import Sampling
 from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
 from tests.families import BYTES, FAMILIES, checkpoint_of, reuse_divergence, train_bytes
@@ -49,13 +50,11 @@ def test_experts_in_several_slabs_match_the_cpu(quant, provider, best, tmp_path,
     assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 400), TOKENS, CALLS)) < 2e-3
 
 
-def test_the_byte_level_sample_generates(tmp_path, provider):
+def test_the_byte_level_sample_generates(tmp_path, best):
     checkpoint = train_bytes(tmp_path / "checkpoint", steps=40)
     options = {"definition": BYTES / "model.py", "calibration_tokens": 512, "olive": False, "check": False}
     bundle = build(checkpoint, tmp_path / "bundle", **options).folder
-    model = Model.load(bundle, provider, speculate=False)
-    assert (model.provider, model.notes) == (provider, [])
-    assert divergence_from_the_cpu(model.decoder, bundle) < 2e-3
-    prompt = random_tokens(600)
-    expected = open_program(bundle, "cpu-plain").generate(prompt, model.sampling(temperature=0), 12)
-    assert list(model.generate(prompt, 12, temperature=0)) == list(expected)
+    decoder, prompt, greedy = open_program(bundle, best), random_tokens(600), Sampling(temperature=0)
+    assert divergence_from_the_cpu(decoder, bundle) < 2e-3
+    expected = open_program(bundle, "cpu-plain").generate(prompt, greedy, 12)
+    assert list(decoder.generate(prompt, greedy, 12)) == list(expected)

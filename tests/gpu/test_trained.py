@@ -3,6 +3,8 @@
 import pytest
 
 from runtime import Model
+from runtime.bundle import Bundle
+from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
 from tests.programs import open_program
 
@@ -29,7 +31,7 @@ def test_the_tiny_checkpoint_recalls_a_code_with_the_logits_of_the_cpu(tiny, tin
 
 
 def test_the_draft_layer_guesses_as_on_the_cpu(best, tiny_bundle):
-    tokens, guesses = tiny.tokenizer.encode("Violin: bowed stringed instrument that is"), []
+    tokens, guesses = Tokenizer.open(Bundle.open(tiny_bundle)).encode("Violin: bowed stringed instrument that is"), []
     for decoder in (open_program(tiny_bundle, name, 32, speculate=True) for name in ("cpu", best)):
         decoder.drafter.follow(decoder.runner.read(decoder.sequence, tokens[:6]), tokens[6])
         guesses.append([decoder.drafter.guess()[0]])

@@ -43,7 +43,7 @@ def test_nan_reaches_the_sampler_through_the_candidates(many_tokens):
 
 @pytest.mark.parametrize("program", ["webgpu-fused", "webgpu"])
 def test_the_kernels_for_real_widths_match_the_cpu(make_bundle, tmp_path_factory, program):
-    """Int8 products, the split norm and attention's tiles all depend on the sizes."""
+    """The products, the split norm and attention's tiles all depend on the sizes."""
     widths = {"hidden_size": 512, "intermediate_size": 256, "head_dim": 256, "num_attention_heads": 2}
     scan = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_key_value_heads": 1}
     folder = tmp_path_factory.getbasetemp() / "real-widths"

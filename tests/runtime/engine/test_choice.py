@@ -128,7 +128,7 @@ def test_calls_are_as_wide_as_half_a_second_allows(random_bundle, monkeypatch, o
     tried = []
     monkeypatch.setattr(pace, "time_call", lambda *a: tried.append(overhead + per_token * a[-1]) or tried[-1])
     bundle = Bundle.open(random_bundle)
-    assert list(pace.measure(Cpu(bundle, Wishes()), bundle.manifest.programs["dml"])) == widths
+    assert list(pace.measure(Runner(Cpu(bundle, Wishes()), bundle.manifest.programs["dml"]), None)) == widths
     assert max(tried[2:], default=0) <= pace.LONGEST_CALL
 
 

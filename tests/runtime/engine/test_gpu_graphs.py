@@ -7,14 +7,19 @@ import pytest
 
 from runtime.engine import sequence
 from runtime.engine.graphs import Inputs
-from runtime.generation.sampling import Sampling
 from tests.checkpoints import mean_kl, reference
 from tests.families import FAMILIES, checkpoint_of
 from tests.faults import graph_file, pick_the_smallest
-from tests.programs import Oracle, check_leaps, logits_in_calls, open_program, random_tokens, self_test_error
+from tests.programs import (
+    check_guesses,
+    check_leaps,
+    logits_in_calls,
+    open_program,
+    random_tokens,
+    self_test_error,
+)
 
 PROGRAMS = ["dml", "dml-plain", "webgpu-fused", "webgpu"]
-GREEDY = Sampling(temperature=0)
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -39,12 +44,8 @@ def test_a_prompt_of_any_length_may_fill_the_context(make_bundle, random_checkpo
 
 
 @pytest.mark.parametrize("program", ["dml", "webgpu-fused", "webgpu"])
-def test_guesses_change_no_token(random_bundle, program):
-    decoder, prompt = open_program(random_bundle, program, provider="cpu"), random_tokens(20)
-    expected = list(decoder.generate(prompt, GREEDY, 60))
-    decoder.speculator = Oracle(expected)
-    generation = decoder.generate(prompt, GREEDY, 60)
-    assert (list(generation), generation.guessed > 20) == (expected, True)
+def test_rejected_guesses_leave_no_trace(random_bundle, program):
+    check_guesses(open_program(random_bundle, program, provider="cpu"), random_bundle, random_tokens(20), 60)
 
 
 @pytest.mark.parametrize("program", ["webgpu-fused", "webgpu"])

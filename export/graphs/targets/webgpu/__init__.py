@@ -22,7 +22,6 @@ _PORTABLE = Target(
     "webgpu",
     widths=(1, 3, 16, 64, 256, 512),  # `MatMulNBits` takes a kernel for prompts from 4 rows on
     products=torch.float16,
-    int8_activations=True,
     lowerings=lowerings.PORTABLE,
     stream=lowerings.half_stream,
     experts=gathered,

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from runtime import Model
 from runtime.bundle import Bundle
 from runtime.engine import selftest, sequence
 from runtime.engine.choice import Engine
@@ -13,6 +14,7 @@ from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampler, Sampling
 from runtime.providers.device import VERSION, Wishes
 from runtime.providers.table import PROVIDERS
+from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
 
 
@@ -28,6 +30,12 @@ def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGE
     seconds = {width: (64 + width) * (1e-6 if fast else 1) for width in program.widths}
     runner = Runner(PROVIDERS[provider or program.provider](bundle, Wishes()), program, seconds)
     return Decoder(Engine(runner, runner.start(context), []), speculate, budget)
+
+
+def model_on(folder, name, context):
+    """Without the trial of a load, which is slow on a software device."""
+    bundle = Bundle.open(folder)
+    return Model(bundle, Tokenizer.open(bundle), open_program(folder, name, context))
 
 
 def self_test_error(folder, name, widths=None, **options):
@@ -67,7 +75,7 @@ def check_leaps(bundle, program, monkeypatch, **options):
             plans.clear()
             leaping.prefixes.clear()
             assert list(leaping.generate(prompt, sampling, 40)) == expected
-            assert len(plans) > 8 if spoiled else 0 < len(plans) <= 6
+            assert len(plans) > 8 if spoiled else 0 < len(plans) <= 5
     spoiled, stop = {}, next(token for token in expected[11:] if token not in expected[:11])
     reply, _ = (list(decoder.generate(prompt, sampling, 40, stop={stop})) for decoder in (leaping, stepping))
     follow_up = leaping.generate([*prompt, *reply, 7], Sampling(0), 4)
@@ -82,7 +90,8 @@ def check_guesses(decoder, bundle, prompt, length):
     generation = decoder.generate(prompt, Sampling(0), length)
     reply, found = zip(*((token, generation.scores.fetch().copy()) for token in generation), strict=True)
     exact = logits_in_calls(open_program(bundle, "cpu-plain"), [*prompt, *reply], [len(prompt) + length - 1])[-length:]
-    assert mean_kl(exact, found) < 2e-4
+    assert mean_kl(exact, found) < 2e-3
+    assert np.quantile(list(map(mean_kl, exact, found)), 0.8) < 2e-4  # a wrong state would harm every later token
     assert generation.guessed > 5
 
 

@@ -2,7 +2,7 @@
 
 from runtime.bundle.ports import CANDIDATES
 
-STEPS = 8
+STEPS = 16
 """The most tokens that one plan lasts for."""
 
 

@@ -100,10 +100,10 @@ class Graphs:
 
     def _drop_wide_lanes(self, sequence: Sequence | None) -> None:
         """Without padding, each prompt has another width."""
-        wide = {width for width in self._lanes if width > VERIFY_WIDTH}
-        self._lanes = {width: lane for width, lane in self._lanes.items() if width not in wide}
-        if sequence is not None:
-            sequence.calls = {key: call for key, call in sequence.calls.items() if key[0] not in wide}
+        for width in [width for width in self._lanes if width > VERIFY_WIDTH]:
+            del self._lanes[width]
+            if sequence is not None:
+                sequence.unbind(width)
 
     def _bind(
         self, role: Role, width: int, sequence: Sequence | None, sides: tuple[int, int], routes: Mapping[str, str]

@@ -35,7 +35,7 @@ class Sequence:
         """Further rows in each cache, for padding that passes the end: enough for the narrowest graph for prompts."""
         self.capacity = 0
         self.calls: dict[tuple[object, ...], object] = {}
-        """The calls that are bound to its buffers."""
+        """The calls that are bound to its buffers. Each key starts with the width."""
         self._caches: dict[str, Buffer] = {}
         self._states, self._cache_layout = program.states, program.caches
         self._sides: list[dict[str, Buffer]] = [{} for _ in SIDES]
@@ -54,6 +54,10 @@ class Sequence:
         if name not in self._sides[side]:
             self._sides[side][name] = self._zeros(self._states[name].shape, self._states[name].dtype)
         return self._sides[side][name]
+
+    def unbind(self, width: int) -> None:
+        """Lets go of the calls of one width, and with them of their sessions."""
+        self.calls = {key: call for key, call in self.calls.items() if key[0] != width}
 
     def unsettle(self, kept: int) -> None:
         """Comes before any change to the states, or to the caches after their first `kept` rows."""

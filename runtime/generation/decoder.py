@@ -151,7 +151,8 @@ class Decoder:
         self, call: Call, sampler: Sampler, stop: Collection[int], limit: int, report: Generation
     ) -> Iterator[Pick]:
         """Yields what follows the prompt's last `call`, without end. No guess reaches past the first `limit`."""
-        runner, sequence, end = self.runner, self.sequence, len(self.sequence) + limit
+        runner, sequence, start = self.runner, self.sequence, len(self.sequence)
+        end = start + limit
         # Quantized kernels round a little differently in wider calls, and which calls are wide depends on the clock.
         repeatable = self._manifest.matrices and sampler.sampling.temperature and sampler.sampling.seed is not None
         leaps = runner.leaps and sampler.predictable
@@ -165,7 +166,9 @@ class Decoder:
             room = min(end - 1, sequence.capacity or end) - len(sequence) - 1
             guesses = speculator.propose(call, new, room) if speculator else []
             if leaps and room > 0 and not guesses and not (speculator and speculator.drafting):
-                call, picks = run_ahead(runner, sequence, new[-1], min(1 + room, STEPS), sampler, stop)
+                # What a leap decodes past the end of a reply is lost, so a short reply takes shorter ones.
+                count = min(1 + room, STEPS if len(sequence) - start >= STEPS else STEPS // 2)
+                call, picks = run_ahead(runner, sequence, new[-1], count, sampler, stop)
                 if speculator:
                     speculator.observe_leap(len(picks))
                 continue

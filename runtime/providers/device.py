@@ -18,6 +18,7 @@ from runtime.errors import DeltaportError
 from runtime.providers.adapters import Adapter
 
 ort.disable_telemetry_events()
+ort.set_default_logger_severity(3)  # Errors only. The GPU providers warn of settings that they themselves repeat.
 
 VERSION = tuple(map(int, re.findall(r"\d+", ort.__version__)[:3]))
 """Of the installed ONNX Runtime."""

@@ -25,10 +25,10 @@ _SETTINGS = {
     "enableInt64": "1",
     "preferredLayout": "NCHW",
     "validationMode": "disabled",
-    "maxNumPendingDispatches": "32",
+    "maxNumPendingDispatches": "48",  # fewer start a prompt sooner, and more decode faster
     "storageBufferCacheMode": "simple",  # the default rounds each weight up to one of a few sizes
 }
-_REGISTRATION, _ERRORS = "deltaport-webgpu", 3
+_REGISTRATION = "deltaport-webgpu"
 
 
 class _PlugIn:
@@ -43,7 +43,6 @@ class _PlugIn:
         """Stands for the provider as a whole. Which GPU it takes is a setting."""
         package = _package()
         if not self._loaded and all(device.ep_name != package.get_ep_name() for device in ort.get_ep_devices()):
-            ort.set_default_logger_severity(_ERRORS)  # it warns that its allocator asks for other settings than ours
             ort.register_execution_provider_library(_REGISTRATION, package.get_library_path())
             self._loaded = True
         for device in ort.get_ep_devices():

@@ -13,9 +13,13 @@ from tests.faults import graph_file
 
 COUNT = """
 import json, sys, vendor_mock
-from tests.programs import open_program
-decoder = open_program(sys.argv[1], sys.argv[2], 64)
-decoder.runner.read(decoder.sequence, [1] * int(sys.argv[3])).scores()
+from runtime.bundle import Bundle
+from runtime.engine.runner import Runner
+from runtime.providers.device import Wishes
+from runtime.providers.directml import DirectML
+bundle = Bundle.open(sys.argv[1])
+runner = Runner(DirectML(bundle, Wishes()), bundle.manifest.programs[sys.argv[2]])
+runner.read(runner.start(64), [1] * int(sys.argv[3])).scores()
 print(json.dumps([vendor_mock.requests[vendor_mock.FOUR_BIT_PRODUCT], vendor_mock.requests.total()]))
 """
 

@@ -9,6 +9,7 @@ import pytest
 
 from runtime import Conversation, Model
 from runtime.providers.table import PROVIDERS
+from tests.checkpoints import mean_kl
 from tests.runtime.scripted import serving, user
 
 SHORT = {"max_tokens": 3, "temperature": 1, "seed": 0}  # The likeliest token of a random model is often a stop token.
@@ -20,12 +21,14 @@ def model(random_bundle, provider):
 
 
 def say(chat, text):
+    """The reused tokens, and the logits of the reply's first. Sampled ones would differ at any near tie."""
+    chat.options["max_tokens"] = 1
     with chat.ask(text) as reply:
         reply.read()
-    return reply
+    return reply.reused, chat.model.decoder.runner.latest.scores().fetch().copy()
 
 
-def test_reused_and_saved_states_give_the_replies_of_a_cold_start(model, tmp_path):
+def test_reused_and_saved_states_give_the_logits_of_a_cold_start(model, tmp_path):
     chat = Conversation(model, "Be brief.", **SHORT)
     with chat.ask("One") as interrupted:
         next(interrupted, None)
@@ -38,12 +41,13 @@ def test_reused_and_saved_states_give_the_replies_of_a_cold_start(model, tmp_pat
     assert chat.load(tmp_path / "chat.json")
     resumed = say(chat, "Two")
 
-    assert warm.tokens == retried.tokens == resumed.tokens == cold.tokens != []
-    assert cold.reused == 0 < warm.reused == resumed.reused < retried.reused
+    assert max(mean_kl(cold[1], logits) for _, logits in (warm, retried, resumed)) < 2e-4
+    assert cold[0] == 0 < warm[0] == resumed[0] < retried[0]
 
 
 def test_the_server_answers_from_its_own_thread(model):
-    expected = model.chat([user("Hi")], **SHORT).read().content
+    for _ in range(2):  # the second resumes, as the server's will
+        expected = model.chat([user("Hi")], **SHORT).read().content
     body = json.dumps({"messages": [user("Hi")], **SHORT}).encode()
     with serving(model) as url, urlopen(Request(f"{url}/chat/completions", body), timeout=600) as response:
         completion = json.load(response)

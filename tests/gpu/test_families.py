@@ -4,15 +4,12 @@ import pytest
 
 from export.build import build
 from export.graphs.experts import gathered
-from runtime import Model
-from runtime.bundle import Bundle
-from runtime.engine import sequence
+from runtime.engine import selftest, sequence
 from runtime.generation.sampling import Sampling
-from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
 from tests.families import BYTES, FAMILIES, checkpoint_of, reuse_divergence, train_bytes
 from tests.gpus import PROGRAMS
-from tests.programs import logits_in_calls, open_program, random_tokens, self_test_error
+from tests.programs import logits_in_calls, model_on, open_program, random_tokens, self_test_error
 
 CALLS = [5, 1, 1, 1, 200, 1, 60, 60, 3, 3, 2, 5, 1, 1]
 """Narrow and wide graphs, each after another and again with new inputs, while the caches grow."""
@@ -31,8 +28,8 @@ def divergence_from_the_cpu(decoder, bundle):
 def test_it_matches_the_cpu_and_reuses_its_state(name, best, make_bundle, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(sequence, "FIRST_CAPACITY", 256)
     bundle = make_bundle(checkpoint_of(name, tmp_path_factory), "rtn")
-    assert self_test_error(bundle, best, widths=[1, 16]) < 0.05
-    model = Model(opened := Bundle.open(bundle), Tokenizer.open(opened), open_program(bundle, best, 400))
+    assert self_test_error(bundle, best, widths=[1, 16]) <= selftest.TOLERANCE  # as a load demands
+    model = model_on(bundle, best, 400)
 
     divergence, reuse = divergence_from_the_cpu(model.decoder, bundle), reuse_divergence(model)
     print(f"{name}: mean KL {divergence:.1e} from the CPU, and {reuse:.1e} from a cold start")

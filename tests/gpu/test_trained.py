@@ -6,7 +6,7 @@ from runtime import Model
 from runtime.bundle import Bundle
 from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
-from tests.programs import open_program
+from tests.programs import model_on, open_program
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +41,11 @@ def test_the_draft_layer_guesses_as_on_the_cpu(best, tiny_bundle):
     assert guesses[0] == guesses[1]
 
 
-def test_smollm_with_its_large_activations_answers_as_on_the_cpu(provider, make_bundle, smollm_checkpoint):
+def test_smollm_with_its_large_activations_answers_as_on_the_cpu(best, make_bundle, smollm_checkpoint):
     bundle, messages = (
         make_bundle(smollm_checkpoint, "rtn"),
         [{"role": "user", "content": "What is the capital of France?"}],
     )
-    model = Model.load(bundle, provider, 64, speculate=False)
-    assert not model.notes
+    model = model_on(bundle, best, 64)
     assert answer(model, messages, 7) == answer(Model.load(bundle, "cpu", speculate=False), messages, 7)
     assert "Paris" in answer(Model.load(bundle, "cpu", speculate=False), messages, 7)

@@ -115,6 +115,12 @@ def test_auto_survives_a_crash(random_bundle, gpus, tmp_path, monkeypatch):
     assert (model.provider, model.notes[0].count("it crashed when it was tried")) == ("cpu", 2)
 
 
+@pytest.fixture
+def runner(random_bundle):
+    bundle = Bundle.open(random_bundle)
+    return Runner(Cpu(bundle, Wishes()), bundle.manifest.programs["dml"])
+
+
 @pytest.mark.parametrize(
     ("overhead", "per_token", "widths"),
     [
@@ -124,19 +130,26 @@ def test_auto_survives_a_crash(random_bundle, gpus, tmp_path, monkeypatch):
         (0.4, 0.02, [1, 16]),
     ],
 )
-def test_calls_are_as_wide_as_half_a_second_allows(random_bundle, monkeypatch, overhead, per_token, widths):
+def test_calls_are_as_wide_as_half_a_second_allows(runner, monkeypatch, overhead, per_token, widths):
     tried = []
     monkeypatch.setattr(pace, "time_call", lambda *a: tried.append(overhead + per_token * a[-1]) or tried[-1])
-    bundle = Bundle.open(random_bundle)
-    assert list(pace.measure(Runner(Cpu(bundle, Wishes()), bundle.manifest.programs["dml"]), None)) == widths
+    assert list(pace.measure(runner, runner.start(2))) == widths
     assert max(tried[2:], default=0) <= pace.LONGEST_CALL
+
+
+def test_a_width_that_does_not_fit_the_memory_is_left_out(runner, monkeypatch):
+    def time_call(runner, sequence, width):
+        if width > 256:
+            raise RuntimeError("8007000E Not enough memory resources are available")
+        return 0.06 + 0.0004 * width
+
+    monkeypatch.setattr(pace, "time_call", time_call)
+    assert list(pace.measure(runner, runner.start(2))) == [1, 16, 64, 128]
 
 
 @pytest.mark.parametrize(
     ("overhead", "tokens", "span"), [(400, 512, 512), (400, 130, 130), (400, 700, 512), (2, 128, 64), (2, 20, 16)]
 )
-def test_a_prompt_is_cut_by_what_calls_cost(random_bundle, overhead, tokens, span):
-    bundle = Bundle.open(random_bundle)
-    seconds = {width: overhead + width for width in (1, 16, 64, 512)}
-    runner = Runner(Cpu(bundle, Wishes()), bundle.manifest.programs["dml"], seconds)
+def test_a_prompt_is_cut_by_what_calls_cost(runner, overhead, tokens, span):
+    runner.seconds = {width: overhead + width for width in (1, 16, 64, 512)}
     assert runner.span(runner.start(1024), tokens) == span

@@ -14,12 +14,16 @@ from torch import Tensor
 from export.graphs import kernels
 from export.graphs.target import Lowering
 from export.graphs.tracer import Spec, Tracer
+from runtime.bundle.ports import VERIFY_WIDTH
 
 SHORTEST_SORT = 2048
 """`TopK` sorts a row of this length in one dispatch. A longer one takes over a hundred."""
 LARGEST_SCAN_HEAD = 256
+OPEN_GATE = 32.0
+"""Its SiLU is itself, to the last bit."""
 FEW_ROWS = 512
 """An unquantized matrix with no more rows is a gate or a router."""
+RUN = 256
 
 
 # Float16
@@ -82,7 +86,12 @@ def _linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
         return NotImplemented
     if (transposed := t.loaded_as(weight, Spec(weight.shape[::-1], torch.float16), "transposed")) is None:
         return NotImplemented
-    y = (half @ transposed).float()
+    if len(half) > VERIFY_WIDTH and half.ndim == 2 and half.shape[1] % RUN == 0:
+        # So few rows would leave most of a GPU idle. Each run of the columns is a product of its own.
+        runs = half.unflatten(1, (-1, RUN)).transpose(0, 1) @ transposed.unflatten(0, (-1, RUN))
+        y = runs.float().sum([0])
+    else:
+        y = (half @ transposed).float()
     return y if bias is None else y + bias
 
 
@@ -207,6 +216,17 @@ def _fused_gates(t: Tracer, ab: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
     return g.view(len(ab), -1, 1), beta.view(len(ab), -1, 1)
 
 
+def _fused_rms_norm(t: Tracer, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The plain kernel leaves most threads idle on a row as short as a head. The gated one, held open, does not."""
+    if x.ndim < 3 or (weight.ndim == 1 and weight.is_meta):
+        return _rms_norm(t, x, weight, eps)
+    x = x.float() if (half := _narrow(t, x)) is None else half
+    gate = t.emit("Expand", torch.tensor(OPEN_GATE, dtype=x.dtype), x.shape, like=x)
+    scale = (torch.ones(x.shape[-1]) if weight.ndim > 1 else weight) / OPEN_GATE
+    y = t.emit("com.microsoft::GatedRMSNorm", x, scale.to(x.dtype), gate, like=x, epsilon=eps)
+    return (y * weight.to(x.dtype) if weight.ndim > 1 else y).float()
+
+
 def _fused_gated_norm(t: Tracer, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     flat, ones = x.flatten(1).to(gate.dtype), torch.ones(x.shape[2], dtype=gate.dtype)
     y = t.emit("com.microsoft::GatedRMSNorm", flat, ones, gate, like=gate, epsilon=eps)
@@ -229,6 +249,7 @@ PORTABLE: dict[str, Lowering] = {
 }
 FUSED: dict[str, Lowering] = {
     **PORTABLE,
+    "deltaport::rms_norm": _fused_rms_norm,
     "deltaport::short_conv": _fused_conv,
     "deltaport::scan": _fused_scan,
     "deltaport::delta_gates": _fused_gates,

@@ -108,7 +108,8 @@ class TracedModel:
     def _feed(self, tracer: Tracer, tokens: Tensor, digits: Tensor) -> Tensor:
         rows, hidden = self.definition.table_rows, self.definition.hidden
         table = tracer.bind(torch.empty(rows, hidden, device="meta"), embedding_name(self.tensors))
-        embedded = lookahead.table_rows(tracer.packed(table) or table, tokens.int().flatten())
+        tokens = tokens.int().flatten().clamp(0, rows - 1)  # after NaN logits, a draw may be any number
+        embedded = lookahead.table_rows(tracer.packed(table) or table, tokens)
         return torch.cat([embedded[:, :hidden] * self.parts["head"].embedding_scale, digits], 1)
 
     def _logits(self, tracer: Tracer, width: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The facts that WebGPU's graphs are shaped around. If one of these fails, the rules or a workaround must change."""
 
 import shutil
+import sys
 
 import numpy as np
 import onnx.parser
@@ -111,3 +112,28 @@ def test_the_self_test_catches_an_output_that_only_the_first_run_writes(device, 
     assert self_test_error(folder, "webgpu", widths=[1, 3]) < 0.05
     edit_graph(graph_file(folder, "webgpu", "body", width), copy_at_the_end)
     assert self_test_error(folder, "webgpu", widths=[1, 3]) > 0.2
+
+
+@pytest.mark.parametrize(("tokens", "even"), [(16, True), (64, False)])
+def test_attention_over_a_prompt_carries_probabilities_from_tile_to_tile(device, tokens, even):
+    """With keys of zero, the last token should attend to all alike. The values are one-hot, and show its weights."""
+    if not (even or (sys.platform == "linux" and device.adapter.software)):
+        pytest.skip("the fault was seen on the software Vulkan device")
+    rows, cache = f"float[1, {tokens}, 64]", "float[1, 1, 64, 64]"
+    model = graph(
+        f"({rows} zeros, {rows} v, {cache} past, int32[1] last, int32[1] total) => ({rows} y, {cache} a, {cache} b) "
+        "{ y, a, b = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>"
+        "(zeros, zeros, v, past, past, last, total) }"
+    )
+    values, past = np.eye(tokens, 64, dtype=np.float32)[None], np.zeros((1, 1, 64, 64), np.float32)
+    arrays = {
+        "zeros": 0 * values,
+        "v": values,
+        "past": past,
+        "last": np.int32([tokens - 1]),
+        "total": np.int32([tokens]),
+    }
+    inputs = {name: device.allocate(array) for name, array in arrays.items()}
+    outputs = {"y": device.allocate(values), "a": device.allocate(past), "b": device.allocate(past)}
+    device.bind(session_of(device, model), tokens, inputs, outputs)()
+    assert np.allclose(device.read(outputs["y"])[0, -1, :tokens], 1 / tokens, rtol=1e-3) == even

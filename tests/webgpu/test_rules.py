@@ -121,19 +121,21 @@ def test_attention_over_a_prompt_carries_probabilities_from_tile_to_tile(device,
         pytest.skip("the fault was seen on the software Vulkan device")
     rows, cache = f"float[1, {tokens}, 64]", "float[1, 1, 64, 64]"
     model = graph(
-        f"({rows} zeros, {rows} v, {cache} past, int32[1] last, int32[1] total) => ({rows} y, {cache} a, {cache} b) "
+        f"({rows} zeros, {rows} v, {cache} keys, {cache} values, int32[1] last, int32[1] total) "
+        f"=> ({rows} y, {cache} a, {cache} b) "
         "{ y, a, b = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>"
-        "(zeros, zeros, v, past, past, last, total) }"
+        "(zeros, zeros, v, keys, values, last, total) }"
     )
     values, past = np.eye(tokens, 64, dtype=np.float32)[None], np.zeros((1, 1, 64, 64), np.float32)
     arrays = {
         "zeros": 0 * values,
         "v": values,
-        "past": past,
+        "keys": past,
+        "values": past,
         "last": np.int32([tokens - 1]),
         "total": np.int32([tokens]),
     }
     inputs = {name: device.allocate(array) for name, array in arrays.items()}
-    outputs = {"y": device.allocate(values), "a": device.allocate(past), "b": device.allocate(past)}
+    outputs = {"y": device.allocate(values), "a": inputs["keys"], "b": inputs["values"]}
     device.bind(session_of(device, model), tokens, inputs, outputs)()
     assert np.allclose(device.read(outputs["y"])[0, -1, :tokens], 1 / tokens, rtol=1e-3) == even

@@ -102,7 +102,7 @@ def baseline(options: argparse.Namespace) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundle", metavar="DIR")
-    parser.add_argument("--provider", default="cpu", choices=("cpu", "dml"))
+    parser.add_argument("--provider", default="cpu", choices=("cpu", "dml", "webgpu"))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--python", action="append", help="the interpreters to run deltaport with (default: this one)")

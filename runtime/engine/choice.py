@@ -6,7 +6,7 @@ from itertools import pairwise
 from runtime.bundle import Bundle
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
-from runtime.engine.trial import Trial, try_device
+from runtime.engine.trial import NO_GRAPHS, Trial, try_device
 from runtime.errors import DeltaportError
 from runtime.providers.cpu import Cpu
 from runtime.providers.device import Device, Wishes
@@ -81,7 +81,7 @@ def find_gpu(kind: type[Device], bundle: Bundle, wishes: Wishes) -> Device:
     if device.adapter.software:
         raise DeltaportError(f"{device.adapter.name} is a software adapter")
     if not device.programs:
-        raise DeltaportError("the bundle has no graphs for it. Build it again to get them")
+        raise DeltaportError(NO_GRAPHS)
     return device
 
 

@@ -16,18 +16,22 @@ class Scores:
     packed_best: np.ndarray | None = None
     """If the device chose candidates: their logits, largest first, and then their ids."""
 
+    def logits(self) -> np.ndarray:
+        """The row without its padding."""
+        return self.fetch()[: self.vocabulary]
+
     def best(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids and logits of at least the `k` largest, largest first."""
         if self.packed_best is not None and 2 * k <= len(self.packed_best):
             values, ids = self.packed_best.reshape(2, -1)
             return ids.astype(np.int64), values
-        logits = self.fetch()[: self.vocabulary]
+        logits = self.logits()
         ids = largest(logits, k)
         return ids, logits[ids]
 
     def logprob(self, token: int) -> float:
         """As the model gave it, before any sampling setting."""
-        logits = self.fetch()[: self.vocabulary]
+        logits = self.logits()
         shifted = logits - logits.max()
         return float(shifted[token] - np.log(np.exp(shifted).sum()))
 

@@ -101,7 +101,7 @@ def _candidates_agree(scores: Scores) -> bool:
     """Sampling reads the device's candidates, so they must be the largest logits under their own ids."""
     if scores.packed_best is None:
         return True
-    logits, (values, ids) = scores.fetch()[: scores.vocabulary], scores.packed_best.reshape(2, -1)
+    logits, (values, ids) = scores.logits(), scores.packed_best.reshape(2, -1)
     if len(np.intersect1d(ids, np.arange(len(logits)))) != len(ids):
         return False
     return all(np.allclose(values, logits[some]) for some in (ids.astype(int), largest(logits, len(ids))))

@@ -21,6 +21,7 @@ from runtime.receipts import recall, remember
 
 PATIENCE = 900
 """Seconds, after which a trial in another process counts as hung."""
+NO_GRAPHS = "the bundle has no graphs for it. Build it again to get them"
 
 
 class Attempt(Record):
@@ -46,7 +47,7 @@ def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> T
     A GPU is tried in a process of its own, which leaves nothing on it, and which its driver may crash.
     """
     if not device.programs:
-        return Trial(fault="the bundle has no graphs for it. Build it again to get them")
+        return Trial(fault=NO_GRAPHS)
     identity = [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
     known = None if trust == "nothing" else recall(Trial, identity)
     if known and (trust == "all" or not known.fault):

@@ -120,7 +120,7 @@ class Sampler:
             order = largest(logits, k)
             if logits[order[-1]] >= raw[-1]:  # no token outside the candidates can beat these
                 return ids[order], logits[order]
-        logits = self._processed(slice(None), scores.fetch()[: scores.vocabulary])
+        logits = self._processed(slice(None), scores.logits())
         ids = largest(logits, k) if k else np.arange(len(logits))
         return ids, logits[ids]
 

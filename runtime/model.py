@@ -32,6 +32,7 @@ class SamplingOptions(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     presence_penalty: float | None
+    repetition_penalty: float | None
     seed: int | None
 
 

@@ -17,7 +17,7 @@ from runtime.engine.sequence import Arrays
 from runtime.errors import DeltaportError
 from runtime.generation.loop import Pick, prefill, run_ahead, step
 from runtime.generation.prefixes import PrefixCache
-from runtime.generation.sampling import Processor, Sampler, Sampling
+from runtime.generation.sampling import Processor, RepetitionPenalty, Sampler, Sampling
 from runtime.generation.speculation import Speculator
 from runtime.providers.errors import device_errors
 
@@ -106,6 +106,11 @@ class Decoder:
             raise DeltaportError(f"max_tokens must be 0 or more, not {max_tokens}")
         room, cancelled = self.context - len(prompt), (cancel or threading.Event()).is_set
         limit = room if max_tokens is None else min(max_tokens, room)
+        if sampling.repetition_penalty != 1:
+            processors = [
+                RepetitionPenalty(sampling.repetition_penalty, self._manifest.table_rows, prompt),
+                *processors,
+            ]
         sampler = Sampler(sampling, self._manifest.vocabulary, presence, processors)
 
         def reply() -> Generator[int]:

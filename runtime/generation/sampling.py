@@ -15,15 +15,18 @@ from runtime.errors import DeltaportError
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in the order: presence penalty, temperature, top-k, top-p, min-p. A temperature of 0 is greedy."""
+    """Applied in the order: repetition and presence penalty, temperature, top-k, top-p, min-p."""
 
     temperature: float = 1.0
+    """0 is greedy."""
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     """Subtracted from the logit of each token that the reply already holds."""
     seed: int | None = None
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of each token in the prompt or the reply."""
 
     def __post_init__(self) -> None:
         for name, valid, allowed in (
@@ -32,6 +35,7 @@ class Sampling:
             ("top_p", 0 <= self.top_p <= 1, "between 0 and 1"),
             ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
             ("presence_penalty", -2 <= self.presence_penalty <= 2, "between -2 and 2"),
+            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "more than 0"),
         ):
             if not valid:
                 raise DeltaportError(f"{name} must be {allowed}, not {getattr(self, name)}")
@@ -61,6 +65,20 @@ class PresencePenalty:
 
     def accept(self, token: int) -> None:
         self._penalties[token] = self._penalty
+
+
+class RepetitionPenalty:
+    def __init__(self, penalty: float, table_rows: int, seen: Iterable[int]) -> None:
+        self.only_lowers, self._penalty = penalty >= 1, penalty
+        self._factors = np.ones(table_rows, np.float32)
+        self._factors[list(seen)] = penalty
+
+    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        factors = self._factors[ids][: len(logits)]
+        return np.where(logits < 0, logits * factors, logits / factors)
+
+    def accept(self, token: int) -> None:
+        self._factors[token] = self._penalty
 
 
 class Sampler:

@@ -92,19 +92,20 @@ class Reply(Iterator[Piece]):
         )
 
     def _run(self) -> Generator[Piece, None, None]:
-        decode, parser = self._tokenizer.stream(), self._parser
+        parser = self._parser
+        stream = self._tokenizer.stream(continuing=parser.part is Part.PLAIN)
         started = time.perf_counter()
         try:
             while parser.part is not Part.STOPPED and (token := next(self._generation, None)) is not None:
                 self._count(token, time.perf_counter() - started)
-                yield from parser.feed(decode(token))
+                yield from parser.feed(stream.feed(token))
                 if wrap_up := self._wrap_up():
                     self._generation.close()
                     self._generation = self._generate(self.tokens + wrap_up)
-                    yield from parser.feed("".join(map(decode, wrap_up)))
+                    yield from parser.feed("".join(map(stream.feed, wrap_up)) + stream.flush())
             if not self.tokens:
                 self.reused, self.first_token_seconds = self._generation.reused, time.perf_counter() - started
-            yield from parser.feed("", last=True)
+            yield from parser.feed(stream.flush(), last=True)
             finish = "stop" if parser.part is Part.STOPPED else self._generation.finish
             self.finish = "tool_calls" if finish == "stop" and self.tool_calls else finish
         finally:

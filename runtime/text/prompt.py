@@ -3,7 +3,7 @@
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import tokenizers
 from tokenizers import normalizers
-from tokenizers.decoders import DecodeStream
 
 from runtime.bundle import TEMPLATE, TOKENIZER, Bundle
 from runtime.errors import DeltaportError
 from runtime.text.messages import Message, Messages, Tool, read_messages
+from runtime.text.stream import TextStream
 from runtime.text.template import Template
 
 BREAK = "\ufdd0\ufdd1"
@@ -92,11 +92,9 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         return self._backend.decode(list(tokens), skip_special_tokens=False)
 
-    def stream(self) -> Callable[[int], str]:
-        """Makes a function that decodes a continuation token by token, and returns only whole characters."""
-        # Some tokenizers drop the space at the start of a text, so the stream starts after a letter.
-        stream = DecodeStream(self.encode("a"), skip_special_tokens=False)
-        return lambda token: stream.step(self._backend, token) or ""
+    def stream(self, continuing: bool = False) -> TextStream:
+        """Some tokenizers drop the space at the start of a text, so one that is `continuing` starts after a letter."""
+        return TextStream(self._backend, self.encode("a") if continuing else [])
 
     def text_prompt(self, text: str, context: int) -> Prompt:
         """The prompt that continues raw text, with the tokenizer's start token if it has one."""

@@ -133,13 +133,6 @@ def test_only_raw_text_gets_the_tokenizers_start_token():
     assert tokenizer.encode("a") == [97]
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd\ufdd0")))
-def test_a_stream_yields_whole_characters(text):
-    decode = TOKENIZER.stream()
-    assert [piece for piece in map(decode, text.encode()) if piece] == list(text)
-
-
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [

@@ -22,7 +22,8 @@ class Conversation:
         """What the model sees after the system prompt."""
         self.dropped: list[Message] = []
         """The oldest turns, which no longer fit in the context. They are still saved."""
-        self._ran_out = False
+        self._ran_out: Message | None = None
+        """The latest reply, if it filled the context."""
 
     @contextmanager
     def ask(self, text: str | None = None) -> Iterator[Reply]:
@@ -43,7 +44,7 @@ class Conversation:
         finally:
             self.dropped += history[:first]
             self.messages = [*history[first:], reply.message]
-            self._ran_out = reply.finish == "context"
+            self._ran_out = self.messages[-1] if reply.finish == "context" else None
             reply.close()
 
     def clear(self) -> None:
@@ -75,7 +76,8 @@ class Conversation:
         Dropping a turn changes every later state. So half the context is freed at once, and not a turn each time.
         """
         context, starts = self.model.context, _turn_starts(history)
-        room = context if self._ran_out else min(self.options.get("max_tokens") or context, context // 4)
+        ran_out = any(message is self._ran_out for message in self.messages[-1:])
+        room = context if ran_out else min(self.options.get("max_tokens") or context, context // 4)
         if len(starts) == 1 or self._fits(history, context - room):
             return 0
         turn = bisect_left(starts[:-1], True, key=lambda start: self._fits(history[start:], context // 2))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from quantize.formats import Format
 from runtime.bundle import MANIFEST, SELF_TEST, TEMPLATE, TOKENIZER, WEIGHTS, Manifest, Record
+from runtime.bundle.locks import patiently
 from runtime.errors import DeltaportError
 
 SUFFIX = ".partial"
@@ -57,7 +58,7 @@ class Workspace:
             raise DeltaportError(f"another build is writing {output}. Wait for it, or choose another folder") from None
         try:
             if (self.folder / PREVIOUS).exists() and not output.exists():  # killed between the renames of `publish`
-                (self.folder / PREVIOUS).rename(output)
+                patiently((self.folder / PREVIOUS).rename, output)
             yield self
         except OSError as error:
             if self.read_journal() is None:
@@ -70,8 +71,8 @@ class Workspace:
             lock.release()
             if idle:
                 with suppress(OSError):  # another build has just moved in
-                    (self.folder / LOCK).unlink(missing_ok=True)
-                    self.folder.rmdir()
+                    patiently((self.folder / LOCK).unlink, missing_ok=True)
+                    patiently(self.folder.rmdir)
 
     @property
     def staged(self) -> Path:
@@ -91,7 +92,7 @@ class Workspace:
     def write_journal(self, journal: Journal) -> None:
         with _durable(self.scratch / JOURNAL) as file:
             file.write(journal.model_dump_json().encode())
-        (self.scratch / JOURNAL).replace(self.folder / JOURNAL)
+        patiently((self.scratch / JOURNAL).replace, self.folder / JOURNAL)
 
     def write_manifest(self, manifest: Manifest) -> None:
         with _durable(self.staged / MANIFEST) as file:
@@ -106,38 +107,38 @@ class Workspace:
         return torch.from_numpy(np.load(self.scratch / f"{name}.npy")).clone()
 
     def discard(self, name: str) -> None:
-        (self.scratch / f"{name}.npy").unlink(missing_ok=True)
+        patiently((self.scratch / f"{name}.npy").unlink, missing_ok=True)
 
     def clear(self) -> None:
         """Forgets all work. The journal goes first, so that it never tells of files that are gone."""
-        (self.folder / JOURNAL).unlink(missing_ok=True)
+        patiently((self.folder / JOURNAL).unlink, missing_ok=True)
         for name in (STAGED, SCRATCH):
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+            _remove_folder(self.folder / name)
 
     def unstage(self) -> None:
         """Removes all but the weights from the staged bundle."""
-        (self.staged / MANIFEST).unlink(missing_ok=True)
+        patiently((self.staged / MANIFEST).unlink, missing_ok=True)
         for file in self.staged.iterdir():
             if file.name != WEIGHTS:
-                file.unlink()
+                patiently(file.unlink)
 
     def publish(self) -> None:
         """Puts the staged bundle in the output's place."""
         _check_replaceable(self.output)
         previous = self.folder / PREVIOUS
-        shutil.rmtree(previous, ignore_errors=True)
+        _remove_folder(previous)
         try:
             if self.output.exists():
-                self.output.rename(previous)
-            self.staged.rename(self.output)
+                patiently(self.output.rename, previous)
+            patiently(self.staged.rename, self.output)
         except OSError as error:
             raise DeltaportError(
                 f"cannot replace {self.output} ({error.strerror}). Close what uses it and run the same command again"
             ) from None
         finally:
             if previous.exists() and not self.output.exists():
-                previous.rename(self.output)
-        shutil.rmtree(previous, ignore_errors=True)
+                patiently(previous.rename, self.output)
+        _remove_folder(previous)
         self.clear()
 
 
@@ -161,6 +162,11 @@ def _bundle_files(folder: Path) -> set[str]:
         return set()
     graphs = re.findall(rb'"([a-z0-9-]+\.onnx)"', (folder / MANIFEST).read_bytes())
     return {MANIFEST, WEIGHTS, TOKENIZER, TEMPLATE, SELF_TEST, *map(bytes.decode, graphs)}
+
+
+def _remove_folder(folder: Path) -> None:
+    with suppress(OSError):  # it is missing, or in use until a later build removes it
+        patiently(shutil.rmtree, folder)
 
 
 @contextmanager

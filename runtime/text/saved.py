@@ -2,9 +2,10 @@
 
 import json
 import os
+import stat
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, Self
 
@@ -12,6 +13,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from runtime.bundle import Record
+from runtime.bundle.locks import patiently
 from runtime.errors import DeltaportError, describe
 from runtime.text.messages import Message
 
@@ -61,10 +63,10 @@ class SavedChat(Record):
             out.write(self.model_dump_json(indent=2, exclude_none=True).encode() + b"\n")
         # A state names the tokens that led to it, so one left by a crash at this point can do no harm.
         if state:
-            with _replacing(_state_file(file)) as out:
+            with _replacing(_state_file(file), file) as out:  # It holds the chat's tokens.
                 np.savez(out, allow_pickle=False, **state)
         else:
-            _state_file(file).unlink(missing_ok=True)
+            patiently(_state_file(file).unlink, missing_ok=True)
 
 
 def read_state(file: Path) -> dict[str, np.ndarray]:
@@ -81,15 +83,32 @@ def _state_file(file: Path) -> Path:
 
 
 @contextmanager
-def _replacing(file: Path) -> Iterator[BinaryIO]:
-    """The file holds either its old or its new content, whenever the process stops."""
+def _replacing(file: Path, *others: Path) -> Iterator[BinaryIO]:
+    """The file holds either its old or its new content, whenever the process stops.
+
+    It stays as private as it was, and as the `others` are.
+    """
+    like = min((path.stat() for path in (file, *others) if path.exists()), key=lambda old: old.st_mode, default=None)
     file = file.resolve()
     partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
     try:
+        partial.touch(0o600 if like else 0o666)
         with partial.open("wb") as out:
             yield out
             out.flush()
             os.fsync(out.fileno())
-        partial.replace(file)
+        patiently(partial.replace, file)
     finally:
-        partial.unlink(missing_ok=True)
+        patiently(partial.unlink, missing_ok=True)
+    if like:
+        _copy_access(like, file)
+
+
+def _copy_access(old: os.stat_result, file: Path) -> None:
+    new = file.stat()
+    with suppress(PermissionError):  # Only root can give a file away, and some file systems know no modes.
+        if new.st_gid != old.st_gid:
+            os.chown(file, -1, old.st_gid)
+        file.chmod(stat.S_IMODE(old.st_mode))
+        if new.st_uid != old.st_uid:
+            os.chown(file, old.st_uid, -1)

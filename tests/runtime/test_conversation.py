@@ -1,5 +1,7 @@
 import json
 import os
+import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +42,22 @@ def test_a_retry_makes_room_for_a_reply_that_ran_out_of_context():
         say(chat, "Short")
     assert (say(chat, "Long").finish, chat.dropped) == ("context", [])
     assert say(chat).finish == "stop"
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_reply_that_ran_out_of_context_costs_another_history_nothing(tmp_path, by_hand):
+    chat = Conversation(scripted_model(lambda prompt: ["x" * (400 if "Long" in prompt else 20)], context=400))
+    for _ in range(4):
+        say(chat, "Short")
+    chat.save(tmp_path / "chat.json")
+    earlier = chat.messages
+    assert say(chat, "Long").finish == "context"
+    if by_hand:
+        chat.messages = earlier
+    else:
+        chat.load(tmp_path / "chat.json")
+    say(chat, "Short")
+    assert (len(chat.messages), chat.dropped) == (10, [])
 
 
 def test_a_message_that_cannot_fit_costs_no_history():
@@ -103,6 +121,18 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         chat.save(file)
     assert SavedChat.read(file).messages == []
     assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666], ids=oct)
+def test_a_saved_chat_and_its_state_keep_the_chats_mode(tmp_path, monkeypatch, mode):
+    (file := tmp_path / "chat.json").touch()
+    file.chmod(mode)
+    while_written = []
+    monkeypatch.setattr(os, "fsync", lambda handle: while_written.append(stat.S_IMODE(os.fstat(handle).st_mode)))
+    SavedChat(messages=[]).write(file, {"state": np.arange(3)})
+    assert [stat.S_IMODE(each.stat().st_mode) for each in tmp_path.iterdir()] == [mode, mode]
+    assert while_written == [0o600, 0o600]
 
 
 def test_a_state_that_is_damaged_or_pickled_is_not_used(tmp_path):

@@ -8,7 +8,7 @@ from runtime.errors import DeltaportError, run_command
 from runtime.generation.sampling import Sampling
 from runtime.model import SamplingOptions
 from runtime.terminal import commands
-from runtime.terminal.console import note, read_entries
+from runtime.terminal.console import note, read_entries, read_lines
 from runtime.terminal.options import add_model_options, describe_model, load_model, positive, use_utf8
 
 BASE_MODEL_TOKENS = 256
@@ -31,6 +31,7 @@ def make_parser() -> ArgumentParser:
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
     add("--min-p", type=float, metavar="P", help="skip tokens less than P times as likely as the best")
     add("--presence-penalty", type=float, metavar="X", help="lower the logits of tokens already in the reply")
+    add("--repetition-penalty", type=float, metavar="X", help="make tokens of the prompt and the reply less likely")
     add("--seed", type=int, metavar="N", help="make replies repeatable")
     return parser
 
@@ -55,7 +56,7 @@ def converse(chat: Conversation) -> None:
 def main() -> None:
     use_utf8()
     arguments = make_parser().parse_args()
-    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    prompt = "\n".join(read_lines()) if arguments.prompt == "-" else arguments.prompt
     if prompt is not None and not prompt.strip():
         raise DeltaportError("the prompt is empty")
     sampling = {name: value for name in SamplingOptions.__annotations__ if (value := vars(arguments)[name]) is not None}

@@ -19,7 +19,6 @@ NEUTRAL: dict[str, JsonValue] = {
     "echo": False,
     "suffix": "",
     "frequency_penalty": 0,
-    "repetition_penalty": 1,
     "logit_bias": {},
     "logprobs": False,
     "top_logprobs": 0,
@@ -66,6 +65,7 @@ class Common(Strict):
     top_p: float | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
+    repetition_penalty: float | None = None
     seed: int | None = None
 
     @classmethod

@@ -1,9 +1,12 @@
 """The chat's keyboard and screen. Only answers go to standard output, so a pipe gets nothing else."""
 
+import codecs
+import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import TextIO
 
 from prompt_toolkit import PromptSession, print_formatted_text
@@ -11,15 +14,28 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.formatted_text import FormattedText
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
+from runtime.errors import DeltaportError
 from runtime.text.parser import Piece
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def read_lines() -> Iterator[str]:
+    """Yields the lines of standard input as they come. Like a saved chat, it may be in any encoding of Unicode."""
+    first, rest = sys.stdin.buffer.readline(), ""
+    try:
+        for text in codecs.iterdecode(chain([first], sys.stdin.buffer), json.detect_encoding(first)):
+            *lines, rest = re.split("\r?\n", rest + text)
+            yield from lines
+    except UnicodeError:
+        raise DeltaportError("the input is not Unicode text. Save it, or pipe it, as UTF-8") from None
+    yield rest
+
+
 def read_entries(commands: Iterable[str]) -> Iterator[str]:
     """Yields what the user enters until the input ends. From a pipe, each line is one entry."""
     if not sys.stdin.isatty():
-        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        yield from read_lines()
         return
     keys = KeyBindings()
 

@@ -19,7 +19,8 @@ def run(monkeypatch):
     """Runs the command on pipes with a Windows code page, and returns its output, its notes and its exit status."""
 
     def run(model, typed="", *options):
-        streams = [io.TextIOWrapper(io.BytesIO(data), "cp1252", newline="\n") for data in (typed.encode(), b"", b"")]
+        typed = typed.encode() if isinstance(typed, str) else typed
+        streams = [io.TextIOWrapper(io.BytesIO(data), "cp1252", newline="\n") for data in (typed, b"", b"")]
         with monkeypatch.context() as patch:
             for name, stream in zip(("stdin", "stdout", "stderr"), streams, strict=True):
                 patch.setattr(sys, name, stream)
@@ -43,6 +44,20 @@ def test_a_pipe_gets_only_the_answers_in_utf8(run):
     assert model.decoder.prompts[0].startswith("<|im_start|>user\nதமிழ்<|im_end|>")
     for expected in ("scripted on the CPU", "Thinking: Hm.\n", "tok/s", "prompt tokens reused"):
         assert expected in notes
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_input_is_read_in_any_encoding_of_unicode(run, encoding):
+    model, typed = scripted_model(template=None), "Café ਊ\r\n😀".encode(encoding)
+    run(model, typed)
+    run(model, typed, "--prompt", "-")
+    assert model.decoder.prompts == ["Café ਊ", "😀", "Café ਊ\n😀"]
+
+
+@pytest.mark.parametrize("options", [[], ["--prompt", "-"]])
+def test_input_in_a_code_page_is_refused_and_not_garbled(run, options):
+    out, _, status = run(scripted_model(), "Café\n".encode("cp1252"), *options)
+    assert (out, status) == ("", "error: the input is not Unicode text. Save it, or pipe it, as UTF-8")
 
 
 def test_commands_shape_the_next_prompt(run, tmp_path):

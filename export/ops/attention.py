@@ -27,6 +27,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos[:, None] + x.index_select(2, partners) * sin[:, None]
 
 
+def write_rows(cache: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+    """The cache (1, heads, context, size), with `rows` (tokens, heads, size) at `places`."""
+    rows = rows.to(cache.dtype).transpose(0, 1)[None]
+    return cache.scatter(2, places.view(1, 1, -1, 1).expand(rows.shape), rows)
+
+
 @custom_op
 def attend(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, places: Tensor, slots: Tensor
@@ -37,9 +43,8 @@ def attend(
     Written out, because DirectML's GroupQueryAttention is wrong for several tokens over a cache that is not empty.
     """
     (tokens, heads, size), kv_heads = q.shape, k.shape[1]
-    q, k, v = (x.to(keys.dtype).transpose(0, 1) for x in (q, k, v))
-    targets = places.view(1, 1, tokens, 1).expand(1, kv_heads, tokens, size)
-    keys, values = keys.scatter(2, targets, k[None]), values.scatter(2, targets, v[None])
+    q = q.to(keys.dtype).transpose(0, 1)
+    keys, values = write_rows(keys, places, k), write_rows(values, places, v)
     rows = places if tokens == 1 else places.repeat(heads // kv_heads)
     hidden, visible = torch.tensor([-torch.inf, 0], dtype=keys.dtype, device="cpu")
     future = torch.where(slots > rows[:, None], hidden, visible)

@@ -71,7 +71,7 @@ class Signal(Record):
     """A value that a graph has at most one of. docs/bundles.md describes each."""
 
     kind: Literal[
-        "count", "slots", "zero", "hidden", "last", "logits", "candidates", "best", "ids", "plan", "next_plan"
+        "count", "slots", "seen", "zero", "hidden", "last", "logits", "candidates", "best", "ids", "plan", "next_plan"
     ]
 
 

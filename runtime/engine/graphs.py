@@ -83,7 +83,8 @@ class Graphs:
         if width not in self._lanes and width > VERIFY_WIDTH and not self.program.padded:
             self._drop_wide_lanes(sequence)
         lane = self._lanes.setdefault(width, _Lane())
-        calls, key = lane.calls if sequence is None else sequence.calls, (width, role, sides, *routes.items())
+        reach = sequence.reach(width) if sequence is not None and self._reads_seen(width) else None
+        calls, key = lane.calls if sequence is None else sequence.calls, (width, role, sides, reach, *routes.items())
         if not isinstance(bound := calls.get(key), _Bound):
             bound = calls[key] = self._bind(role, width, sequence, sides, {"last": "last", **routes})
         for kind, array in uploads.items():
@@ -97,6 +98,9 @@ class Graphs:
         if name not in self.named:
             self.named[name] = self.device.allocate(np.zeros(buffer.shape, buffer.dtype))
         self.device.copy(buffer, self.named[name])
+
+    def _reads_seen(self, width: int) -> bool:
+        return width > VERIFY_WIDTH and "seen" in self.program.ports
 
     def _drop_wide_lanes(self, sequence: Sequence | None) -> None:
         """Without padding, each prompt has another width."""
@@ -117,8 +121,10 @@ class Graphs:
                 return self.device.weight(port, *_layout(declared, width))
             if isinstance(port, Tape):
                 return self._own(self._lanes[width].buffers, name, declared, min(width, VERIFY_WIDTH))
-            if isinstance(port, State | Cache | Next) or port.kind == "slots":
+            if isinstance(port, State | Cache | Next) or port.kind in ("slots", "seen"):
                 assert sequence is not None
+                if port.kind == "seen":
+                    return self.device.allocate(np.arange(sequence.reach(width), dtype=np.int32))
                 if isinstance(port, Next):
                     return sequence.buffer(port.of, sides[1])
                 return sequence.buffer(SLOTS if port.kind == "slots" else name, sides[0])

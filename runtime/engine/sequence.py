@@ -55,6 +55,10 @@ class Sequence:
             self._sides[side][name] = self._zeros(self._states[name].shape, self._states[name].dtype)
         return self._sides[side][name]
 
+    def reach(self, width: int) -> int:
+        """How many rows of the caches a call must look at. It is rounded up, as each number needs its own binding."""
+        return min(self.capacity + self.spare, 1 << (len(self) + width - 1).bit_length())
+
     def unbind(self, width: int) -> None:
         """Lets go of the calls of one width, and with them of their sessions."""
         self.calls = {key: call for key, call in self.calls.items() if key[0] != width}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from export.graphs import kernels
 from export.graphs.target import Lowering
+from export.graphs.targets.webgpu.attention import attend
 from export.graphs.tracer import Spec, Tracer
 from runtime.bundle.ports import VERIFY_WIDTH
 
@@ -98,14 +99,6 @@ def _linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 # Fewer dispatches without the newer kernels
 
 
-def _einsum(t: Tracer, equation: str, *operands: Tensor) -> Tensor:
-    terms, result = equation.split("->")
-    sizes = dict(zip(terms.replace(",", ""), (size for x in operands for size in x.shape), strict=True))
-    return t.emit(
-        "Einsum", *operands, like=Spec([sizes[axis] for axis in result], operands[0].dtype), equation=equation
-    )
-
-
 def _scan(t: Tracer, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *others: Any) -> Any:
     """One token, in the shape (1, heads, dk, dv) that the state has as a port. Even a reshape takes the host time."""
     state, count, delta = others
@@ -115,9 +108,8 @@ def _scan(t: Tracer, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *
     key_heads = torch.arange(heads, dtype=torch.int32)[:, None] // (heads // q.shape[1])
     q, k = (_heads(t, x.float(), key_heads) for x in (q, k))
     state, v = state[None] * g.exp()[..., None], v.float()[:, :, None]
-    u = v - k @ state if delta else v
-    state = state + _einsum(t, "thxk,thy,thxv->thkv", k, beta.float(), u)
-    return _einsum(t, "thxk,thkv->thv", q, state), state.squeeze(0)
+    state = state + k.mT * (beta[..., None] * (v - k @ state if delta else v))
+    return (q @ state).squeeze(2), state.squeeze(0)
 
 
 def _heads(t: Tracer, x: Tensor, heads: Tensor) -> Tensor:
@@ -160,7 +152,7 @@ def _short_conv(t: Tracer, x: Tensor, window: Tensor, count: Tensor | None, weig
         return NotImplemented
     joined = torch.cat([window, x])
     if tokens == 1:
-        y = _einsum(t, "tc,tc->c", joined, taps)[None]
+        y = (joined * taps).sum([0], keepdim=True)
     else:
         first, *others = (joined[tap:][:tokens] * taps[tap] for tap in range(size + 1))
         y = sum(others, first)
@@ -174,19 +166,22 @@ def _next_window(joined: Tensor, size: int, count: Tensor | None) -> Tensor:
     return joined[None].index_select(1, count + torch.arange(size, dtype=torch.int32)).squeeze(0)
 
 
-def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest of each row, and their places in float32. They all lie in the k groups with the largest maxima."""
+def top(scores: Tensor, k: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The k largest of each row, and their `ids` or places. They all lie in the k groups with the largest maxima."""
     rows, length = scores.shape
     if length <= SHORTEST_SORT:
         values, places = scores.topk(k)
-        return values, places.float()
+        return values, places if ids is None else ids.gather(1, places)
     size = math.ceil(length / SHORTEST_SORT)
     groups = math.ceil(length / size)
-    table = F.pad(scores, (0, size * groups - length), value=torch.finfo(scores.dtype).min).view(rows, size, groups)
-    best = table.amax([1]).topk(k).indices
-    values, places = top(table.gather(2, best[:, None].expand(rows, size, k)).flatten(1), k)
-    member = ((places + 0.5) / k).floor()
-    return values, member * groups + best.float().gather(1, (places - member * k).int())
+
+    def grouped(x: Tensor) -> Tensor:
+        return F.pad(x, (0, size * groups - length), value=torch.finfo(x.dtype).min).view(rows, size, groups)
+
+    best = grouped(scores).amax([1]).topk(k).indices[:, None]
+    members = best.expand(rows, size, k)
+    ids = best.float() + groups * torch.arange(float(size))[:, None] if ids is None else grouped(ids).gather(2, members)
+    return top(grouped(scores).gather(2, members).flatten(1), k, ids.flatten(1))
 
 
 # The kernels of ONNX Runtime 1.30
@@ -242,7 +237,7 @@ PORTABLE: dict[str, Lowering] = {
     "scatter": _scatter,
     "deltaport::rms_norm": _rms_norm,
     "deltaport::rotate": _rotate,
-    "deltaport::attend": kernels.attend,
+    "deltaport::attend": attend,
     "deltaport::short_conv": _short_conv,
     "deltaport::scan": _scan,
     "deltaport::gated_norm": _gated_norm,

@@ -11,9 +11,9 @@ COPIES = ("Reshape", "Identity")
 _FLOATS = frozenset({"float16", "float32"})
 _SHORT, _LONG = _FLOATS | {"int32"}, _FLOATS | {"int32", "int64"}
 _GROUPS = {
-    _FLOATS: "Abs Conv Cos Einsum Erf Exp FastGelu Floor GatherElements Gelu Gemm GroupQueryAttention "
-    "LayerNormalization Log MatMul MatMulNBits Neg QuickGelu Reciprocal Relu RotaryEmbedding Sigmoid "
-    "SimplifiedLayerNormalization Sin SkipSimplifiedLayerNormalization Slice Softmax Softplus Sqrt Tanh TopK",
+    _FLOATS: "Abs Conv Cos Erf Exp FastGelu Floor GatherElements Gelu Gemm GroupQueryAttention "
+    "LayerNormalization Log MatMul MatMulNBits Neg QuickGelu Reciprocal Relu RotaryEmbedding ScatterElements "
+    "Sigmoid SimplifiedLayerNormalization Sin SkipSimplifiedLayerNormalization Slice Softmax Softplus Sqrt Tanh TopK",
     _SHORT: "ArgMax CumSum Identity Pad Pow ReduceMax ReduceMean ReduceMin Split Transpose",
     _LONG: "Add Clip Concat Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mul ReduceSum Sub Tile Where",
     _LONG | {"uint8", "bool"}: "Cast Expand Gather Reshape",
@@ -37,10 +37,10 @@ def _faults(graph: onnx.GraphProto, kernels: Mapping[str, frozenset[str]]) -> It
     values = {info.name: info.type.tensor_type for info in (*graph.input, *graph.value_info, *graph.output)}
     types = {name: value.elem_type for name, value in values.items()} | {t.name: t.data_type for t in graph.initializer}
     ranks = {name: len(value.shape.dim) for name, value in values.items()}
-    outputs = {output.name for output in graph.output}
+    inputs, outputs = ({port.name for port in ports} for ports in (graph.input, graph.output))
     for node in graph.node:
         op, data = node.op_type, node.input[node.op_type == "Where"]
-        if op == "ScatterElements":
+        if op == "ScatterElements" and not (data in inputs and node.output[0] in outputs):  # a cache is in place
             yield "WebGPU's ScatterElements starts with a copy, which a replay skips"
         elif op not in kernels:
             yield f"WebGPU has no kernel for {op}"

@@ -4,8 +4,10 @@
 operator has one lowering that is known to run there.
 """
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,18 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from export.graphs.builder import Builder, Node, Value
+from export.graphs.lengths import CONTEXT, TOKENS, holds_length, is_dynamic, length_error
 from export.graphs.target import Lowering, Target
 from runtime.bundle import StoredMatrix, StoredTensor
 from runtime.bundle.ports import Port, Weight
 from runtime.errors import DeltaportError
 
-TOKENS, CONTEXT = 16_777_259, 16_777_289
-"""Stand-ins for sizes that are known only at run time: primes, far above any real size."""
 _SYMBOLS = {TOKENS: "tokens", CONTEXT: "context"}
+_TAKE_SIZES = frozenset(
+    {"view", "reshape", "_unsafe_view", "unflatten", "expand", "broadcast_to", "slice", "narrow", "select"}
+)
+"""The operators that may be given a dynamic length, because their nodes do without its value."""
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float16", "int64", "int32", "uint8", "bool")}
 
 _LOWERINGS: dict[str, tuple[Lowering, bool]] = {}
 
@@ -35,10 +41,6 @@ def lowers(*names: str, infer: bool = True) -> Callable[[Lowering], Lowering]:
         return lowering
 
     return register
-
-
-def is_dynamic(size: int) -> bool:
-    return size > TOKENS // 2
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class Tracer(TorchDispatchMode):
                 return self.input(name, entry.shape, dtype, port)
             return self.input(f"{name}@{first_row}", (len(tensor), *entry.shape[1:]), dtype, port)
 
+        if not tensor.is_meta:  # the definition made it up, but calibration may have changed it since
+            torch.utils.swap_tensors(tensor, tensor.to("meta"))
         if (layout := self.matrices.get(name)) is None:
             self._meanings[id(tensor)] = tensor, self.name(stored(name))
             return tensor
@@ -131,7 +135,8 @@ class Tracer(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return self.builder.constant(np.array(value, np.int64))
         if not value.is_meta:
-            array = np.array(value.numpy(force=True))
+            dtype = numpy_dtype(value.dtype)
+            array = np.array(value.numpy(force=True), dtype)
             if array.dtype == np.float32 and array.size >= 1024 and np.array_equal(array, array != 0):
                 mask = self.builder.constant(array != 0)  # a quarter of the bytes, and ONNX Runtime folds the cast
                 return self.builder.add("Cast", [mask], [_value(value)], to=TensorProto.FLOAT)[0]
@@ -153,27 +158,30 @@ class Tracer(TorchDispatchMode):
         kwargs, name = kwargs or {}, func._schema.name.replace("aten::", "")
         if name == "empty":
             return func(*args, **kwargs)
-        if name in {"new_zeros", "new_ones", "new_full"} or not _any_traced([*args, *kwargs.values()]):
+        values = [*args, *kwargs.values()]
+        constant = name in {"new_zeros", "new_ones", "new_full"} or not _any_traced(values)
+        if (constant or name not in _TAKE_SIZES) and holds_length(values):
+            raise length_error(func)
+        if constant:
             return _constant(func, args, kwargs)
         with self:
-            if (own := self.target.lowerings.get(name)) and (
-                result := own(self, *args, **kwargs)
-            ) is not NotImplemented:
-                return result
-            if name in _LOWERINGS:
-                lowering, infer = _LOWERINGS[name]
-                self.result = self._infer(func, args, kwargs) if infer else None
-                if (result := lowering(self, *args, **kwargs)) is not NotImplemented:
-                    return result
+            for lowering, infer in ((self.target.lowerings.get(name), False), _LOWERINGS.get(name, (None, False))):
+                if lowering and _accepts(lowering, len(args), tuple(kwargs)):
+                    self.result = self._infer(func, args, kwargs) if infer else None
+                    if (result := lowering(self, *args, **kwargs)) is not NotImplemented:
+                        return result
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        raise DeltaportError(f"the model uses {func}, which has no lowering to ONNX")
+        if func._schema.is_mutable:
+            raise DeltaportError(f"the model uses {func}, which changes a tensor in place. Make a new one instead")
+        how = f" for {', '.join(kwargs) or 'these arguments'}" if name in _LOWERINGS else ""
+        raise DeltaportError(f"the model uses {func}, which has no lowering to ONNX{how}")
 
     def _infer(self, func: Any, args: Any, kwargs: Any) -> Any:
         key = func, _signature(args), _signature(list(kwargs.items()))
         if key not in self._specs:
             with torch._C._DisableTorchDispatch():
-                result = func(*_without_data(args), **kwargs)
+                result = func(*_without_data(args), **{key: _without_data(each) for key, each in kwargs.items()})
             many = isinstance(result, list | tuple)
             self._specs[key] = [Spec(r.shape, r.dtype) for r in result] if many else Spec(result.shape, result.dtype)
         return self._specs[key]
@@ -185,9 +193,25 @@ class Tracer(TorchDispatchMode):
         return self.traced[name]
 
 
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    if dtype not in _DTYPES:
+        raise DeltaportError(f"the model computes in {dtype}, but graphs have only {', '.join(map(str, _DTYPES))}")
+    return _DTYPES[dtype]
+
+
+@cache
+def _accepts(lowering: Lowering, arguments: int, options: tuple[str, ...]) -> bool:
+    """An operator's overloads share its name. A lowering serves those whose arguments it has parameters for."""
+    try:
+        inspect.signature(lowering).bind("tracer", *range(arguments), **dict.fromkeys(options))
+    except TypeError:
+        return False
+    return True
+
+
 def _value(spec: Spec | Tensor) -> Value:
     shape = tuple(_SYMBOLS.get(size, "") if is_dynamic(size) else size for size in spec.shape)
-    return Value(np.dtype(str(spec.dtype).removeprefix("torch.")), shape)
+    return Value(numpy_dtype(spec.dtype), shape)
 
 
 def _any_traced(values: Sequence[Any]) -> bool:
@@ -195,9 +219,8 @@ def _any_traced(values: Sequence[Any]) -> bool:
 
 
 def _constant(func: Any, args: Any, kwargs: Any) -> Any:
-    sizes = [size for arg in args for size in (arg if isinstance(arg, list) else [arg])]
-    if any(size in _SYMBOLS for size in sizes if isinstance(size, int)):
-        raise DeltaportError(f"the model makes a tensor as long as its input with {func}. Use step.positions")
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        raise DeltaportError(f"the model uses {func}, but a graph draws no random numbers")
     if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
         kwargs = kwargs | {"device": torch.device("cpu")}
     return func(*(torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args), **kwargs)
@@ -212,4 +235,6 @@ def _signature(value: Any) -> Any:
 def _without_data(value: Any) -> Any:
     if isinstance(value, Tensor):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    if isinstance(value, torch.device):
+        return torch.device("meta")
     return [_without_data(each) for each in value] if isinstance(value, list | tuple) else value

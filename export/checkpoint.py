@@ -1,7 +1,11 @@
 """Reads safetensors checkpoints, one tensor at a time. No code and no pickle is ever run from one."""
 
 import json
+import math
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +16,16 @@ from torch import Tensor
 
 from runtime.errors import DeltaportError
 
-INDEX = "model.safetensors.index.json"
+CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
+LFS_POINTER = b"version https://git-lfs"
+MERGE = "Merge it into the model with merge_and_unload, and build from a folder that holds only the result"
+WRAPPERS = (
+    re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."),
+    re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+"),
+    re.compile(r"(?<=language_model\.)(language_model\.)+"),
+)
+"""What trainers add to names: PyTorch's wrappers at any depth; DDP, PEFT and TRL in front; a repeated part."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,18 @@ class Entry:
     shape: tuple[int, ...]
     dtype: str
     offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES.get(self.dtype, torch.uint8).itemsize
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        """Copies rows as float32. The file is mapped only meanwhile, so nothing else stays in memory."""
+        dtype = DTYPES[self.dtype]  # not through `safe_open`, which would parse the header again for every expert
+        # Read-only, because a writable map counts in full against a limit on the process's memory.
+        mapped = np.memmap(self.file, f"<i{dtype.itemsize}", "r", self.offset, self.shape or (1,))
+        copied = np.array(mapped[which.cpu().numpy() if isinstance(which, Tensor) else which])
+        return torch.from_numpy(copied).view(dtype).float()
 
 
 @dataclass(frozen=True)
@@ -33,7 +57,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, place: str | Path) -> Self:
-        """Opens a folder, or the `config.json` in one."""
+        """Opens a folder, or the config or the weights in one."""
         path = Path(place).expanduser()
         if not path.exists():
             raise DeltaportError(f"{place} is neither a folder nor a hub name such as Qwen/Qwen3.5-0.8B")
@@ -41,63 +65,105 @@ class Checkpoint:
             raise DeltaportError(f"{path} is a GGUF file. Build from the model's original safetensors weights")
         # Not `resolve` on a file: in the hub's cache it is a link to a blob in another folder.
         folder = (path if path.is_dir() else path.parent).resolve()
+        names = weight_files(folder, listing(folder))
+        if path.is_file() and path.name not in {CONFIG, *names, *[INDEX] * (SINGLE not in names)}:
+            raise DeltaportError(
+                f"the checkpoint in {folder} is {CONFIG} with {names[0]}, and not {path.name}. "
+                "Give that file one of those names, in a folder of its own"
+            )
+        return cls.of(folder, [read_header(folder / name) for name in names])
+
+    @classmethod
+    def of(cls, folder: Path, headers: list[dict[str, Entry]]) -> Self:
+        """From the tensors of each file, under the names that they would have without a trainer's wrappers."""
+        entries: dict[str, Entry] = {}
+        for stored, entry in (item for header in headers for item in header.items()):
+            if ".lora_" in stored:
+                raise DeltaportError(f"{entry.file} holds a LoRA adapter ({stored}). {MERGE}")
+            first = entries.setdefault(name := _unwrapped(stored), entry)
+            if first is not entry and first.file.exists() and entry.file.exists() and not same(first, entry):
+                raise DeltaportError(f"{first.file.name} and {entry.file.name} in {folder} hold two versions of {name}")
         cached = folder.parent.name == "snapshots"
         name = folder.parents[1].name.rpartition("--")[2] if cached else folder.name
-        entries = {name: entry for file in _weight_files(folder) for name, entry in _entries(file).items()}
-        return cls(name, folder, read_json(folder / "config.json"), entries)
+        return cls(name, folder, read_json(folder / CONFIG), entries)
 
     @property
     def files(self) -> list[Path]:
         return sorted({entry.file for entry in self.entries.values()})
 
+    @cached_property
+    def downloaded(self) -> bool:
+        """If not, only the names, shapes and types of its tensors are known."""
+        return all(file.exists() for file in self.files)
+
     def rows(self, name: str, which: slice | Tensor = slice(None)) -> Tensor:
-        """Copies rows of a tensor as float32. The file is mapped only meanwhile, so nothing else stays in memory."""
-        entry = self.entries[name]  # not through `safe_open`, which would parse the header again for every expert
-        dtype = DTYPES[entry.dtype]
-        mapped = np.memmap(entry.file, f"<i{dtype.itemsize}", "c", entry.offset, entry.shape or (1,))
-        stored = torch.from_numpy(mapped).view(dtype)
-        rows = stored[which.cpu() if isinstance(which, Tensor) else which].to(torch.float32, copy=True)
+        """Copies rows of a tensor as float32."""
+        rows = self.entries[name].rows(which)
         if not rows.sum().isfinite():
             raise DeltaportError(f"tensor {name} in {self.entries[name].file.name} holds NaN or infinite values")
         return rows
 
 
+def same(first: Entry, second: Entry) -> bool:
+    """Whether two tensors hold the same values. It reads a few megabytes at a time."""
+    if first == second:
+        return True
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= DTYPES.keys():
+        return False
+    count, *row = first.shape or (1,)
+    step = 1 + 2**22 // math.prod(row)
+    runs = (slice(start, start + step) for start in range(0, count, step))
+    return all(first.rows(run).equal(second.rows(run)) for run in runs)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise DeltaportError(f"{path.parent} has no {path.name}")
+    if (content := path.read_bytes()).startswith(LFS_POINTER):
+        raise DeltaportError(f"{path} is a Git LFS pointer: run `git lfs pull`")
     try:
-        fields = json.loads(path.read_bytes())
-    except ValueError as error:
+        fields = json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise DeltaportError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise DeltaportError(f"{path} must hold a JSON object")
+        raise DeltaportError(f"{path} does not hold a JSON object")
     return fields
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / INDEX).is_file():
-        shards = read_json(folder / INDEX).get("weight_map")
-        if not isinstance(shards, dict) or not shards:
-            raise DeltaportError(f"{folder / INDEX} has no weight_map")
-        names = sorted(set(map(str, shards.values())))
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def listing(folder: Path) -> set[str]:
+    return {file.name for file in folder.iterdir() if file.is_file()}
+
+
+def weight_files(folder: Path, present: Collection[str]) -> list[str]:
+    """Those of the files `present` that transformers loads. The JSON files among them must be in `folder`."""
+    if "adapter_config.json" in present and any(name.startswith("adapter_model.") for name in present):
+        raise DeltaportError(f"{folder} holds a PEFT adapter. {MERGE}")
+    chosen = read_json(folder / CONFIG).get("transformers_weights")
+    if chosen := str(chosen or next((name for name in (SINGLE, INDEX) if name in present), "")):
+        names = _shards(folder, chosen) if chosen.endswith(".index.json") else [chosen]
         for name in names:
             if Path(name).name != name:
-                raise DeltaportError(f"{folder / INDEX} points outside its folder: {name}")
-            if not (folder / name).is_file():
+                raise DeltaportError(f"the checkpoint in {folder} points outside its folder: {name}")
+            if name not in present:
                 raise DeltaportError(f"{folder} lacks the shard {name}")
-        return [folder / name for name in names]
-    if files := sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors")):
-        return files
-    if any(folder.glob("*.gguf")):
+        return names
+    names = sorted(name for name in present if name.endswith(".safetensors"))
+    if names and not any(name.startswith("pytorch_model") and ".bin" in name for name in present):
+        return names
+    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in present):
+        raise DeltaportError(f"{folder} has only pickled weights, which can run code. Convert them to {SINGLE}")
+    if any(name.endswith(".gguf") for name in present):
         raise DeltaportError(f"{folder} holds only GGUF weights. Build from the model's original safetensors weights")
-    if any(file.suffix in {".bin", ".pt", ".pth", ".ckpt"} for file in folder.iterdir()):
-        raise DeltaportError(f"{folder} holds only pickled weights, which can run code. Convert them to safetensors")
     raise DeltaportError(f"{folder} has no safetensors weights")
 
 
-def _entries(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, Entry]:
     try:
-        with safe_open(path, "pt") as checked, path.open("rb") as raw:
+        with safe_open(path, "numpy") as checked, path.open("rb") as raw:
             header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
             fields = {name: header[name] for name in checked.keys()}  # noqa: SIM118
             return {
@@ -106,6 +172,19 @@ def _entries(path: Path) -> dict[str, Entry]:
             }
     except SafetensorError as error:
         with path.open("rb") as raw:
-            if raw.read(23) == b"version https://git-lfs":
+            if raw.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise DeltaportError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`") from None
         raise DeltaportError(f"{path} is cut short or damaged, so download it again: {error}") from None
+
+
+def _shards(folder: Path, index: str) -> list[str]:
+    shards = read_json(folder / Path(index).name).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise DeltaportError(f"{folder / index} has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+def _unwrapped(name: str) -> str:
+    for wrapper in WRAPPERS:
+        name = wrapper.sub("", name)
+    return name

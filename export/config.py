@@ -1,12 +1,11 @@
-"""The parts of `config.json` that families share. A key that no field explains is refused."""
+"""The parts of `config.json` that families share."""
 
-import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import torch
-from pydantic import AliasChoices, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
+from export.rope import Rope
 from runtime.bundle import Record
 
 Size = Annotated[int, Field(gt=0, le=2**22)]
@@ -17,8 +16,13 @@ Bound = Annotated[float, BeforeValidator(lambda value: value.get("__float__") if
 Limits = tuple[Bound, Bound]
 
 
+def either(*names: str, **options: Any) -> Any:
+    """A field with several names, of which the first that a config holds counts."""
+    return Field(validation_alias=AliasChoices(*names), **options)
+
+
 class Config(Record):
-    """Fields take `transformers`' names and defaults. An option with one supported value is a `Literal`."""
+    """A key that no field explains is refused. An option with one supported value is a `Literal`."""
 
     unused: ClassVar[frozenset[str]] = frozenset(
         {
@@ -53,34 +57,19 @@ class Config(Record):
                 raise ValueError(f"num_experts_per_tok is more than {name}")
         return self
 
-
-class Rope(Record):
-    rope_type: Literal["default", "llama3"] = Field("default", validation_alias=AliasChoices("rope_type", "type"))
-    rope_theta: PositiveFloat
-    partial_rotary_factor: float = Field(gt=0, le=1)
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
-    # With text alone, the axes of multimodal RoPE coincide.
-    mrope_interleaved: bool = False
-    mrope_section: tuple[int, ...] = ()
-
-    def frequencies(self, head_size: int) -> Tensor:
-        """Radians per position, for each rotated pair of channels."""
-        rotated = int(head_size * self.partial_rotary_factor)
-        frequencies = self.rope_theta ** -(torch.arange(0, rotated, 2) / rotated)
-        if self.rope_type == "default":
-            return frequencies
-        turns = frequencies * self.original_max_position_embeddings / math.tau
-        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
-        return frequencies * (kept + (1 - kept) / self.factor)
+    @property
+    def max_context(self) -> int | None:
+        return self.max_position_embeddings
 
 
 class AttentionConfig(Config):
     """A model with rotary, grouped-query attention."""
 
     rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 10_000.0, "partial_rotary_factor": 1.0}
+    partial_rotary: ClassVar[bool] = True
+    """Whether the model reads `partial_rotary_factor`."""
+    yarn: ClassVar[bool] = False
+    """Whether its definition hands `rotary_gain` to attention, without which YaRN would be wrong."""
 
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
@@ -95,9 +84,29 @@ class AttentionConfig(Config):
     def _gather_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Older configs spread the rotary settings over the top level and `rope_scaling`."""
         fields = dict(fields)
-        spread = {key: fields.pop(key, default) for key, default in cls.rope_defaults.items()}
+        longest = fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+        spread = {key: fields.pop(key, None) or default for key, default in cls.rope_defaults.items()}
         nested = fields.pop("rope_scaling", None) or fields.get("rope_parameters") or {}
-        return fields | {"rope_parameters": spread | nested if isinstance(nested, dict) else nested}
+        if not isinstance(nested, dict):
+            raise ValueError("rope_scaling and rope_parameters must be objects")
+        rope = spread | {"original_max_position_embeddings": longest} | nested | {"max_position_embeddings": longest}
+        if original := fields.pop("original_max_position_embeddings", None):
+            rope["original_max_position_embeddings"] = original
+        if not cls.partial_rotary:
+            rope["partial_rotary_factor"] = 1.0
+        return fields | {"rope_parameters": rope}
+
+    @model_validator(mode="after")
+    def _check_yarn(self) -> Self:
+        if self.rotary_gain != 1 and not self.yarn:
+            raise ValueError(
+                "YaRN needs a definition that passes rotary_gain to Attention, and yarn = True in its config"
+            )
+        return self
+
+    @property
+    def max_context(self) -> int:
+        return self.rope_parameters.context
 
     @property
     def kv_heads(self) -> int:
@@ -110,3 +119,29 @@ class AttentionConfig(Config):
     @property
     def frequencies(self) -> Tensor:
         return self.rope_parameters.frequencies(self.head_size)
+
+    @property
+    def rotary_gain(self) -> float:
+        return self.rope_parameters.gain
+
+
+class StandardConfig(Config):
+    """A family that transformers defines. Its fields, with transformers' defaults, hold every key that the model reads.
+
+    Trainers and converters leave many others, which have no effect there and so have none here.
+    """
+
+    model_config = ConfigDict(extra="ignore")
+
+    # The masks and caches of every family read these.
+    is_causal: Literal[True] = True
+    sliding_window: None = None
+    attention_chunk_size: None = None
+    kv_sharing_modes: None = None
+    per_layer_config: None = None
+
+
+class StandardAttentionConfig(AttentionConfig, StandardConfig):
+    model_config = StandardConfig.model_config
+    partial_rotary = False
+    yarn = True

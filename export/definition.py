@@ -9,11 +9,12 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from export.checkpoint import Checkpoint
-from export.config import Config
+from export.checkpoint import Checkpoint, same
+from export.config import AttentionConfig, Config
 from export.layers import Head, RMSNorm, linear
 from runtime.errors import DeltaportError, describe
 
+HEAD = "lm_head.weight"
 C = TypeVar("C", bound=Config)
 M = TypeVar("M", bound=nn.Module)
 
@@ -54,6 +55,14 @@ class Weights:
         self.used.add(name)
         return name
 
+    def redundant(self, name: str, *implied: Tensor, atol: float = 1e-7) -> None:
+        """If the checkpoint stores `name`, it must be one of the tensors `implied`, up to rounding in 16 bits."""
+        if name not in self:
+            return
+        stored = self(name, *implied[0].shape)
+        if not stored.is_meta and not any(stored.allclose(each.to(stored), 0.01, atol) for each in implied):
+            raise DeltaportError(f"tensor {self.prefix}{name} differs from what config.json implies")
+
     def fill(self, module: M) -> M:
         """Gives any PyTorch module the tensors that its `state_dict` names."""
         tensors = {name: self(name, *tensor.shape) for name, tensor in module.state_dict().items()}
@@ -75,29 +84,28 @@ class Definition(ABC, Generic[C]):
     """
 
     config_type: type[C]
-    ignored: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
-    """Parts of the names of tensors that the text model does not need."""
+    ignored: ClassVar[tuple[str, ...]] = ()
+    """Parts of the names of tensors that cannot affect the text model's logits."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        """Checks the config and every tensor's name and shape, without reading any weights."""
+        """Checks the config and every tensor's name and shape, and reads only those that it will skip."""
         self.checkpoint, self.config = checkpoint, self.parse(checkpoint.config)
         self.architecture = str(checkpoint.config.get("model_type", type(self).__name__))
         self.hidden, self.depth = self.config.hidden_size, self.config.num_hidden_layers
-        self.table_rows, self.tied = self.config.vocab_size, self.config.tie_word_embeddings
-        self.max_context = self.config.max_position_embeddings
+        self.table_rows, self.max_context = self.config.vocab_size, self.config.max_context
+        self._mend_prefix()
 
-        weights = Weights(checkpoint, torch.device("meta"))
-        for table in (self.embedding_name, self.output_name):
-            weights(table, self.table_rows, self.hidden)
+        weights = self._check_tables()
+        self._check_frequencies(weights)
         for part in self.parts:
             self._assemble(part, weights)
-        explained = weights.used | {"lm_head.weight"}  # some checkpoints store a tied table twice
-        if extra := [n for n in checkpoint.entries if n not in explained and not any(i in n for i in self.ignored)]:
+        unread = (name for name in self.checkpoint.entries if name not in weights.used)
+        if extra := [name for name in unread if not any(part in name for part in self.ignored)]:
             raise DeltaportError(f"{self.architecture} has no use for {len(extra)} tensor(s), such as {extra[0]}")
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> C:
-        if "quantization_config" in fields and "quantization_config" not in cls.config_type.model_fields:
+        if fields.get("quantization_config") and "quantization_config" not in cls.config_type.model_fields:
             raise DeltaportError(
                 "the checkpoint is already quantized (quantization_config). Build from its BF16 edition"
             )
@@ -105,7 +113,7 @@ class Definition(ABC, Generic[C]):
             return cls.config_type.model_validate(fields)
         except ValidationError as error:
             reason = describe(error).replace("Extra inputs are not permitted", "unknown option")
-            raise DeltaportError(f"config.json is not supported: {reason}") from None
+            raise DeltaportError(f"config.json is not supported: {reason.replace('Value error, ', '')}") from None
 
     @abstractmethod
     def layer(self, index: int, weights: Weights) -> nn.Module:
@@ -124,7 +132,7 @@ class Definition(ABC, Generic[C]):
 
     @property
     def output_name(self) -> str:
-        return self.embedding_name if self.tied else "lm_head.weight"
+        return self.embedding_name if self.tied else HEAD
 
     @cached_property
     def parts(self) -> list[str]:
@@ -142,6 +150,39 @@ class Definition(ABC, Generic[C]):
     @cached_property
     def _embedding_scale(self) -> Tensor:
         return self.load("head").embedding_scale
+
+    def _mend_prefix(self) -> None:
+        """A training module around the model adds a `model.` to each name, and saving it without its head drops one."""
+        entries = self.checkpoint.entries
+        if self.embedding_name in entries:
+            return
+        if any(name.startswith(("model.model.", "model.backbone.")) for name in entries):
+            entries = {name.removeprefix("model."): entry for name, entry in entries.items()}
+        elif self.embedding_name.startswith("model.") and not any(name.startswith("model.") for name in entries):
+            entries = {name if name == HEAD else f"model.{name}": entry for name, entry in entries.items()}
+        self.checkpoint = replace(self.checkpoint, entries=entries)
+
+    def _check_tables(self) -> Weights:
+        """As in transformers, a tied table may be stored under either name, and two that differ are not tied."""
+        self.tied = False
+        tables, entries = (self.embedding_name, self.output_name), self.checkpoint.entries
+        stored = [entries[name] for name in tables if name in entries]
+        if self.config.tie_word_embeddings and len(stored) == 1:
+            self.checkpoint = replace(self.checkpoint, entries=entries | dict.fromkeys(tables, stored[0]))
+        weights = Weights(self.checkpoint, torch.device("meta"))
+        for table in tables:
+            weights(table, self.table_rows, self.hidden)
+        if self.config.tie_word_embeddings:
+            self.tied = not self.checkpoint.downloaded or same(stored[0], stored[-1])
+        return weights
+
+    def _check_frequencies(self, weights: Weights) -> None:
+        """Older checkpoints store the rotary frequencies, before or after their scaling."""
+        if isinstance(c := self.config, AttentionConfig):
+            weights = replace(weights, device=torch.device("cpu")) if self.checkpoint.downloaded else weights
+            for name in self.checkpoint.entries:
+                if name.endswith("rotary_emb.inv_freq") and not any(part in name for part in self.ignored):
+                    weights.redundant(name, c.frequencies, c.rope_parameters.unscaled(c.head_size))
 
     def _assemble(self, part: str, weights: Weights) -> nn.Module:
         kind, _, index = part.partition(".")

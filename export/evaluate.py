@@ -12,11 +12,12 @@ from export.pipeline.progress import progress, show_progress, size
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import WINDOW, Settings, pick_device
 from export.pipeline.source import Source
-from quantize.corpus import Document, built_in_held_out
+from quantize.corpus import built_in_held_out
+from quantize.records import Document
 from runtime import Model
 from runtime.bundle import Bundle, Record
 from runtime.engine.choice import AUTO
-from runtime.errors import DeltaportError, run_command
+from runtime.errors import DeltaportError, memory_errors, run_command
 from runtime.providers.table import PROVIDERS
 
 WINDOWS, LONG = 32, 4096
@@ -33,6 +34,7 @@ class Evaluation(Record):
     """For each quarter of one long sequence, by its range of positions."""
 
 
+@memory_errors()
 @torch.no_grad()
 def evaluate(
     folder: str | Path,
@@ -49,13 +51,14 @@ def evaluate(
         raise DeltaportError(f"--windows must be from 1 to {MOST_WINDOWS:,}, not {windows}")
     if long and not SHORTEST <= long <= LONGEST:
         raise DeltaportError(f"--long must be 0, or from {SHORTEST} to {LONGEST:,}, not {long}")
-    bundle, source = Bundle.open(folder), Source.open(reference, Settings.parse(definition=definition))
+    settings = Settings.parse(definition=definition)
+    bundle, source = Bundle.open(folder), Source.preview(reference, settings)
     _require_same_model(bundle, source)
     documents: str | Path | list[Document] = text or built_in_held_out()
     short = list(source.windows(documents, WINDOW, windows, least=SHORTEST))
     sequences = short + (list(source.windows(documents, long, 1, least=SHORTEST)) if long else [])
 
-    checkpoint = FloatModel(source.definition, pick_device("auto"))
+    checkpoint = FloatModel(source.with_weights(reference, settings).definition, pick_device("auto"))
     expected = checkpoint.last_states(sequences, "Running the checkpoint")
     model = Model.load(bundle.folder, provider, context=max(map(len, sequences)), speculate=False)
 
@@ -105,7 +108,7 @@ def main() -> None:
     parser.add_argument("folder", metavar="DIR", help="the bundle")
     parser.add_argument("--reference", metavar="MODEL", required=True, help="the checkpoint: a folder or a hub name")
     parser.add_argument("--definition", metavar="FILE", help="the Python file that defines a model of your own")
-    parser.add_argument("--text", metavar="FILE", help="text or JSON Lines (default: a short built-in text)")
+    parser.add_argument("--text", metavar="FILE", help="text, JSON or JSON Lines (default: a short built-in text)")
     parser.add_argument(
         "--windows", metavar="N", type=int, default=WINDOWS, help=f"the most windows (default: {WINDOWS})"
     )

@@ -1,54 +1,55 @@
 """Calibration and evaluation text: reading it, and cutting it into windows of tokens."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantize.errors import TextError
-
-Messages = list[dict[str, Any]]
-Document = str | Messages
+from quantize.records import Document, read_records
 
 TEXTS = Path(__file__).with_name("texts")
-LARGEST_FILE, LONGEST_CHAT = 64 * 2**20, 2**20
-JSON_LINES = {".jsonl", ".ndjson", ".json"}
+LARGEST_FILE = 64 * 2**20
+JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+SIGNATURES = {
+    b"PAR1": "a Parquet file",
+    b"\x1f\x8b": "compressed with gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"\xfd7zXZ": "compressed with xz",
+    b"PK\x03\x04": "a zip archive or an Office document",
+    b"%PDF-": "a PDF file",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
 
 
 def read_documents(path: Path) -> list[Document]:
-    """Reads a UTF-8 file: JSON Lines of `text` or `messages` if its suffix says so, else one plain text."""
-    if path.stat().st_size > LARGEST_FILE:
+    """Reads the records of a data set if the file's suffix says JSON, and else one plain text."""
+    text = _read_text(path)
+    return list(read_records(text, path)) if path.suffix.lower() in JSON_SUFFIXES else [text]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise TextError(f"cannot read {path}: {error.strerror}") from None
+    for signature, kind in SIGNATURES.items():
+        if content.startswith(signature):
+            raise TextError(f"{path} is {kind}. Give its contents as plain text or JSON Lines")
+    if len(content) > LARGEST_FILE:
         raise TextError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB. Give a part of it")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        raise TextError(f"{path} is not UTF-8 (at byte {error.start:,}). Save it as UTF-8") from None
+        raise TextError(f"{path} is not UTF-8 or UTF-16 (at byte {error.start:,}). Save it as UTF-8") from None
     if "\0" in text:
-        raise TextError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8")
-    if path.suffix.lower() not in JSON_LINES:
-        return [text]
-    lines = enumerate(text.split("\n"), start=1)
-    return [_parse_line(line, f"{path}, line {number}") for number, line in lines if line.strip()]
-
-
-def _parse_line(line: str, place: str) -> Document:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", "nested too deeply or too long a number")
-        raise TextError(f"{place} is not JSON ({reason}). JSON Lines has one whole object on each line") from None
-    match record:
-        case {"messages": [_, *_] as messages} if all(isinstance(each, dict) and "role" in each for each in messages):
-            if len(line) > LONGEST_CHAT:  # unlike a text, a chat cannot be tokenized in pieces
-                raise TextError(f"{place} is a chat of more than {LONGEST_CHAT:,} characters, which is the limit")
-            return list(messages)
-        case {"text": str(text)}:
-            return text
-    raise TextError(f'{place} needs "text" with a string, or "messages" with a list of roles and contents')
+        raise TextError(f"{path} holds NUL bytes, so it is not text")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def built_in_calibration() -> list[Document]:

@@ -1,9 +1,16 @@
 """The one exception that users can cause, and how commands show it."""
 
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from pydantic import ValidationError
+
+_NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|bad.alloc|Cannot allocate memory|can't start new thread|failed to map segment"
+)
+"""How PyTorch, C++, the system, Python's threads and the loader of libraries say it."""
 
 
 class DeltaportError(Exception):
@@ -16,10 +23,23 @@ def describe(error: ValidationError) -> str:
     return "; ".join(f"{field}: {message}" if field else message for field, message in findings)
 
 
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except DeltaportError:
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            raise DeltaportError("out of memory. Close other programs, or raise this process's limit") from error
+        raise
+
+
 def run_command(main: Callable[[], None]) -> None:
     """Runs a command, and ends it with one line in place of a traceback when the user can mend the fault."""
     try:
-        main()
+        with memory_errors():
+            main()
     except (DeltaportError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 CHATML = (
@@ -53,6 +54,22 @@ def save_random(config, folder, seed=0, dtype=torch.float32, words=0):
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
     (folder / "chat_template.jinja").write_text(CHATML, newline="\n")
     return folder
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_bytes()) | changes))
+
+
+def read_tensors(folder):
+    """Copies, because Windows cannot replace a file that is still mapped."""
+    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+
+
+def edit_tensors(folder, changes):
+    """A change to None removes the tensor."""
+    tensors = read_tensors(folder) | changes
+    kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
 def reference(checkpoint):

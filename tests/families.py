@@ -149,6 +149,16 @@ def qwen_moe_hub(tensors, config):
     config |= {"model_type": "qwen3_5_moe", "text_config": text, "tie_word_embeddings": False}
 
 
+def minimax_hub(tensors, config):
+    """The layout of MiniMax's own repositories, which transformers cannot load."""
+    for name in [name for name in tensors if name.endswith(("_decay", "slope_rate"))]:
+        del tensors[name]
+    config["attn_type_list"] = [int(kind == "full_attention") for kind in config.pop("layer_types")]
+    for old, new in {"full_attn": "full_attention", "linear_attn": "linear_attention", "mlp": "mlp"}.items():
+        config |= {f"layernorm_{new}_{factor}": config.pop(f"{old}_{factor}_factor") for factor in ("alpha", "beta")}
+    config |= {"model_type": "minimax_m1", "postnorm": True, "rope_theta": config.pop("rope_parameters")["rope_theta"]}
+
+
 def bitnet_edition(linear_class, mode):
     def edit(tensors, config):
         scheme = {"quant_method": "bitnet", "linear_class": linear_class, "quantization_mode": mode}
@@ -169,8 +179,7 @@ class Family:
     def save(self, folder: Path) -> Path:
         save_random(self.config, folder)
         weights, file = folder / "model.safetensors", folder / "config.json"
-        # Copies, because Windows cannot replace a file that is still mapped.
-        tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+        tensors = checkpoints.read_tensors(folder)
         config = json.loads(file.read_bytes())
         self.edit(tensors, config)
         save_file(tensors, weights, {"format": "pt"})

@@ -23,6 +23,8 @@ FAMILIES: dict[str, type[Definition[Any]]] = {
     "kimi_linear": KimiLinear,
     "llama": Llama,
     "minimax": MiniMax,
+    "minimax_m1": MiniMax,
+    "minimax_text_01": MiniMax,
     "nemotron_h": NemotronH,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

@@ -9,8 +9,9 @@ import torch
 from pydantic import PositiveFloat
 from torch import nn
 
-from export.config import AttentionConfig, Size
+from export.config import Size, StandardAttentionConfig
 from export.definition import Definition, Weights
+from export.families.shared import head_options
 from export.layers import MLP, Activation, Attention, Block, Head, Residual, linear, merge, squared_relu
 from runtime.bundle import Record
 
@@ -24,10 +25,11 @@ class Quantization(Record):
     rms_norm_eps: float | None = None
 
 
-class BitNetConfig(AttentionConfig):
+class BitNetConfig(StandardAttentionConfig):
     rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 500_000.0, "partial_rotary_factor": 1.0}
 
     quantization_config: Quantization
+    layer_types: tuple[Literal["full_attention"], ...] | None = None
     num_key_value_heads: Size | None = 5
     rms_norm_eps: PositiveFloat = 1e-5
     intermediate_size: Size
@@ -56,8 +58,7 @@ class BitNet(Definition[BitNetConfig]):
             self.ternary(w.at("k_proj"), keys, self.hidden),
             self.ternary(w.at("v_proj"), keys, self.hidden),
             self.ternary(w.at("o_proj"), self.hidden, queries),
-            head_size=c.head_size,
-            frequencies=c.frequencies,
+            **head_options(c),
             out_norm=w.norm("attn_sub_norm", queries, c.rms_norm_eps),
         )
 

@@ -1,22 +1,19 @@
 """Falcon-H1: attention and Mamba-2 side by side in every layer. Its many multipliers are folded into the weights."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
-from export.config import AttentionConfig, Limits, Size
+from export.config import Limits, Size, StandardAttentionConfig
 from export.definition import Definition, Weights
-from export.families.shared import mamba, qkvo
+from export.families.shared import head_options, mamba, qkvo
 from export.layers import MLP, Attention, Block, Head, Mamba2, Parallel, Residual, RMSNorm, merge, scaled
 
 
-class FalconH1Config(AttentionConfig):
-    # `mamba_d_head` follows from the width and the heads, and `mlp_expansion_factor` went into `intermediate_size`.
-    unused = AttentionConfig.unused | {"mamba_chunk_size", "mamba_d_head", "mlp_expansion_factor"}
-
+class FalconH1Config(StandardAttentionConfig):
     num_key_value_heads: Size | None = 8
     max_position_embeddings: PositiveInt = 8192
     rms_norm_eps: PositiveFloat = 1e-5
@@ -47,6 +44,11 @@ class FalconH1Config(AttentionConfig):
     ssm_out_multiplier: float = 1.0
     ssm_multipliers: tuple[float, float, float, float, float] = (1.0, 1.0, 1.0, 1.0, 1.0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_multipliers(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if value is not None or not key.endswith("_multipliers")}
+
 
 class FalconH1(Definition[FalconH1Config]):
     config_type = FalconH1Config
@@ -69,7 +71,7 @@ class FalconH1(Definition[FalconH1Config]):
         q, k, v, out = qkvo(w, c, c.attention_bias, c.attention_bias)
         q, k, v = (scaled(each, inputs=c.attention_in_multiplier) for each in (q, k, v))
         k, out = scaled(k, c.key_multiplier), scaled(out, c.attention_out_multiplier)
-        return Attention(q, k, v, out, head_size=c.head_size, frequencies=c.frequencies)
+        return Attention(q, k, v, out, **head_options(c))
 
     def mamba(self, w: Weights) -> Mamba2:
         c = self.config

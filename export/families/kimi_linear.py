@@ -3,24 +3,16 @@
 from typing import Any, Literal
 
 import torch
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
-from export.config import Config, LayerTypes, Size
+from export.config import LayerTypes, Size, StandardConfig, either
 from export.definition import Definition, Weights
 from export.families.shared import MIXTRAL_PROJECTIONS, experts, mlp
 from export.layers import Block, Branch, Head, KimiDelta, LatentAttention, Mixture, Residual, Router, ShortConv, merge
 
 
-def either(*names: str, **options: Any) -> Any:
-    """A field that the hub's config and transformers call by different names."""
-    return Field(validation_alias=AliasChoices(*names), **options)
-
-
-class KimiLinearConfig(Config):
-    # The model has no positions, and the reference derives the head sizes and the number of key heads.
-    unused = Config.unused | {"rope_theta", "head_dim", "qk_head_dim", "num_key_value_heads", "pretraining_tp"}
-
+class KimiLinearConfig(StandardConfig):
     layer_types: LayerTypes
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...]
     max_position_embeddings: PositiveInt = either("model_max_length", "max_position_embeddings", default=2**20)
@@ -47,7 +39,6 @@ class KimiLinearConfig(Config):
     moe_renormalize: Literal[True] = either("moe_renormalize", "norm_topk_prob", default=True)
     num_expert_group: Literal[1] = either("num_expert_group", "n_group", default=1)
     topk_group: Literal[1] = 1
-    use_grouped_topk: bool = True
     moe_router_activation_func: Literal["sigmoid"] = "sigmoid"
     moe_layer_freq: Literal[1] = 1
     num_nextn_predict_layers: Literal[0] = 0

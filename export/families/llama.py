@@ -4,15 +4,14 @@ from typing import Literal
 
 from torch import nn
 
-from export.config import AttentionConfig, Size
+from export.config import Size, StandardAttentionConfig
 from export.definition import Definition, Weights
-from export.families.shared import mlp, qkvo
+from export.families.shared import head_options, mlp, qkvo
 from export.layers import Attention, Block, Head, Residual
 
 
-class LlamaConfig(AttentionConfig):
-    unused = AttentionConfig.unused | {"is_llama_config", "pretraining_tp"}
-
+class LlamaConfig(StandardAttentionConfig):
+    layer_types: tuple[Literal["full_attention"], ...] | None = None
     intermediate_size: Size
     hidden_act: Literal["silu"] = "silu"
     mlp_bias: bool = False
@@ -33,7 +32,7 @@ class Llama(Definition[LlamaConfig]):
     def attention(self, w: Weights) -> Attention:
         c = self.config
         projections = qkvo(w, c, c.attention_bias, c.attention_bias)
-        return Attention(*projections, head_size=c.head_size, frequencies=c.frequencies)
+        return Attention(*projections, **head_options(c))
 
     def head(self, weights: Weights) -> Head:
         return Head(weights.norm("model.norm", self.hidden, self.config.rms_norm_eps))

@@ -1,14 +1,14 @@
 """MiniMax-Text-01 and M1: lightning attention and experts, with each residual taken after its norm."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from export.config import AttentionConfig, LayerTypes, Size
+from export.config import LayerTypes, Size, StandardAttentionConfig, either
 from export.definition import Definition, Weights
-from export.families.shared import MIXTRAL_PROJECTIONS, experts, qkvo
+from export.families.shared import MIXTRAL_PROJECTIONS, experts, head_options, qkvo
 from export.layers import (
     Attention,
     Block,
@@ -22,9 +22,10 @@ from export.layers import (
     scaled,
 )
 
+BRANCHES = {"full_attention": "full_attn", "linear_attention": "linear_attn", "mlp": "mlp"}
 
-class MiniMaxConfig(AttentionConfig):
-    unused = AttentionConfig.unused | {"block_size", "router_jitter_noise", "shared_moe_mode"}
+
+class MiniMaxConfig(StandardAttentionConfig):
     rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 1e6, "partial_rotary_factor": 1.0}
 
     layer_types: LayerTypes
@@ -32,10 +33,10 @@ class MiniMaxConfig(AttentionConfig):
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: PositiveFloat = 1e-5
     attention_bias: Literal[False] = False
-    sliding_window: None = None
+    block_size: Size = 256
     hidden_act: Literal["silu"] = "silu"
     intermediate_size: Size
-    num_local_experts: Size = 8
+    num_local_experts: Size = either("num_experts", "num_local_experts", default=8)
     num_experts_per_tok: Size = 2
     full_attn_alpha_factor: float = 1.0
     full_attn_beta_factor: float = 1.0
@@ -46,7 +47,23 @@ class MiniMaxConfig(AttentionConfig):
     postnorm: Literal[True] = True
     shared_intermediate_size: Literal[0] = 0
     rotary_dim: Size | None = None
-    """How many channels of a head are rotated. transformers ignores this key, and rotates them all."""
+    """How many channels of a head are rotated. The weights were trained so, although transformers rotates all."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """MiniMax's own repositories have other model types, and other names for the same options."""
+        if fields.get("model_type", "minimax") == "minimax":
+            return fields
+        if not isinstance(kinds := fields.get("attn_type_list"), list):
+            raise ValueError("attn_type_list must list the layers")
+        factors = {
+            f"{ours}_{factor}_factor": fields.get(f"layernorm_{theirs}_{factor}", 1.0)
+            for theirs, ours in BRANCHES.items()
+            for factor in ("alpha", "beta")
+        }
+        layers = ["full_attention" if kind else "linear_attention" for kind in kinds]
+        return {"postnorm": False} | fields | factors | {"layer_types": layers}
 
     @property
     def frequencies(self) -> Tensor:
@@ -55,7 +72,6 @@ class MiniMaxConfig(AttentionConfig):
 
 class MiniMax(Definition[MiniMaxConfig]):
     config_type = MiniMaxConfig
-    ignored = (*Definition.ignored, ".slope_rate", ".query_decay", ".key_decay", ".diagonal_decay")  # from the config
 
     def layer(self, index: int, weights: Weights) -> nn.Module:
         c, w = self.config, weights.at(f"model.layers.{index}")
@@ -77,20 +93,33 @@ class MiniMax(Definition[MiniMaxConfig]):
         c = self.config
         q, k, v, out = qkvo(w, c)
         out = scaled(out, c.full_attn_beta_factor)
-        return Attention(q, k, v, out, head_size=c.head_size, frequencies=c.frequencies)
+        return Attention(q, k, v, out, **head_options(c))
 
     def lightning(self, w: Weights, index: int) -> LightningAttention:
         c, heads = self.config, self.config.num_attention_heads
         inner = heads * c.head_size
         by_head = w("qkv_proj.weight", 3 * inner, self.hidden).unflatten(0, (heads, 3, -1))
-        slowing = 1 - index / (self.depth - 1 + 1e-5) + 1e-5  # later layers remember for longer
         return LightningAttention(
             linear(by_head.transpose(0, 1).flatten(0, 2)),
             w.linear("output_gate", inner, self.hidden),
             scaled(w.linear("out_proj", self.hidden, inner), c.linear_attn_beta_factor),
-            rates=(2 ** (-8 / heads * torch.arange(1, heads + 1)) * slowing).to(w.device),
+            rates=self.rates(w, index),
             norm=w.norm("norm", inner, eps=1e-6),
         )
+
+    def rates(self, w: Weights, index: int) -> Tensor:
+        """How fast each head forgets. transformers saves them, with tables of their powers, and loads them again."""
+        heads = self.config.num_attention_heads
+        if "slope_rate" in w:
+            rates = w("slope_rate", heads, 1, 1)
+        else:
+            slowing = 1 - index / (self.depth - 1 + 1e-5) + 1e-5  # later layers remember for longer
+            rates = (2 ** (-8 / heads * torch.arange(1, heads + 1)) * slowing).to(w.device).view(-1, 1, 1)
+        steps = torch.arange(1, self.config.block_size + 1, device=w.device)[:, None]
+        w.redundant("query_decay", (-rates * steps).exp(), atol=0.01)
+        w.redundant("key_decay", (-rates * (len(steps) - steps)).exp(), atol=0.01)
+        w.redundant("diagonal_decay", (-rates * (steps - steps.T)).exp().tril()[None], atol=0.01)
+        return rates.flatten()
 
     def mixture(self, w: Weights) -> Mixture:
         c = self.config

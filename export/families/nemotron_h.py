@@ -1,13 +1,12 @@
 """Nemotron-H and Nemotron Nano: each layer is one of Mamba-2, attention without positions, an MLP, or experts."""
 
 import math
-from functools import cached_property
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
-from export.config import Config, Limits, Size
+from export.config import Limits, Size, StandardConfig, either
 from export.definition import Definition, Weights
 from export.families.shared import experts, mamba, mlp, qkvo
 from export.layers import SQUARED_RELU, Attention, Branch, Head, Mamba2, Mixture, Residual, Router
@@ -15,37 +14,27 @@ from export.layers import SQUARED_RELU, Attention, Branch, Head, Mamba2, Mixture
 LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
 
 
-class NemotronHConfig(Config):
-    unused = Config.unused | {
-        *("chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "residual_in_fp32", "moe_shared_expert_overlap"),
-        *("time_step_min", "time_step_max", "time_step_floor", "time_step_rank", "rescale_prenorm_residual"),
-        # The reference has no use for these either.
-        *("expand", "rms_norm_eps", "norm_eps", "rope_theta", "partial_rotary_factor", "mamba_proj_bias"),
-        *("hidden_dropout", "n_shared_experts", "mtp_layers_block_type"),
-        *("mamba_num_groups", "mamba_state_dim", "num_query_groups"),  # second names for fields below
-    }
-
+class NemotronHConfig(StandardConfig):
     hybrid_override_pattern: str = Field(pattern=r"^[M*E-]+$")
     max_position_embeddings: PositiveInt = 4096
     layer_norm_epsilon: PositiveFloat = 1e-5
     num_attention_heads: Size = 32
-    kv_heads: Size = Field(8, alias="num_key_value_heads")
-    head_size: Size = Field(128, validation_alias=AliasChoices("head_dim", "attention_head_dim"))
+    num_key_value_heads: Size | None = 8
+    head_size: Size = either("head_dim", "attention_head_dim", default=128)
     attention_bias: Literal[False] = False
-    sliding_window: None = None
     intermediate_size: Size
     mlp_hidden_act: Literal["relu2"] = "relu2"
     mlp_bias: bool = False
     mamba_num_heads: Size = 128
     mamba_head_dim: Size = 64
     mamba_hidden_act: Literal["silu"] = "silu"
-    n_groups: Size = 8
+    n_groups: Size = either("mamba_n_groups", "n_groups", default=8)
     ssm_state_size: Size = 128
-    conv_kernel: Size = 4
-    use_conv_bias: bool = True
+    conv_kernel: Size = either("mamba_d_conv", "conv_kernel", default=4)
+    use_conv_bias: bool = either("mamba_conv_bias", "use_conv_bias", default=True)
     use_bias: bool = False
-    time_step_limit: Limits = (0.0, math.inf)
-    n_routed_experts: Size = 8
+    time_step_limit: Limits = either("mamba_dt_limit", "time_step_limit", default=(0.0, math.inf))
+    n_routed_experts: Size = either("num_local_experts", "n_routed_experts", default=8)
     num_experts_per_tok: Size = 2
     moe_intermediate_size: Size = 7688
     moe_shared_expert_intermediate_size: Size = 7688
@@ -54,28 +43,33 @@ class NemotronHConfig(Config):
     n_group: Literal[1] = 1
     topk_group: Literal[1] = 1
     moe_latent_size: None = None
-    num_nextn_predict_layers: Literal[0] = 0
 
     @model_validator(mode="before")
     @classmethod
     def _take_pattern(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Newer configs list the layers by name. Either way, the layers themselves give the depth."""
         fields = dict(fields)
-        if isinstance(kinds := fields.pop("layers_block_type", None), list):
+        if isinstance(kinds := fields.get("layer_types") or fields.get("layers_block_type"), list):
             fields["hybrid_override_pattern"] = "".join(LETTERS.get(str(kind), "?") for kind in kinds)
         return fields | {"num_hidden_layers": len(str(fields.get("hybrid_override_pattern")))}
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
 
 
 class NemotronH(Definition[NemotronHConfig]):
     config_type = NemotronHConfig
+    ignored = ("mtp.",)  # a draft layer only guesses what the model will say
 
-    @cached_property
+    @property
     def root(self) -> str:
         return "model" if "model.norm_f.weight" in self.checkpoint.entries else "backbone"
 
     @property
     def embedding_name(self) -> str:
-        return f"{self.root}.embeddings.weight"
+        singular = f"{self.root}.embedding.weight"
+        return singular if singular in self.checkpoint.entries else f"{self.root}.embeddings.weight"
 
     def layer(self, index: int, weights: Weights) -> nn.Module:
         c, w = self.config, weights.at(f"{self.root}.layers.{index}")

@@ -7,15 +7,14 @@ from pydantic import PositiveInt
 from export.config import Size
 from export.definition import Weights
 from export.families.llama import Llama, LlamaConfig
-from export.families.shared import qkvo
+from export.families.shared import head_options, qkvo
 from export.layers import Attention
 
 
 class Qwen2Config(LlamaConfig):
-    unused = LlamaConfig.unused | {"sliding_window", "max_window_layers"}  # without `use_sliding_window`
+    unused = LlamaConfig.unused | {"sliding_window"}  # without `use_sliding_window`
 
     max_position_embeddings: PositiveInt = 32768
-    layer_types: tuple[Literal["full_attention"], ...] | None = None
     use_sliding_window: Literal[False] = False
     use_mrope: Literal[False] = False
 
@@ -29,7 +28,7 @@ class Qwen2(Llama):
 
     def attention(self, w: Weights) -> Attention:
         c = self.config
-        return Attention(*qkvo(w, c, bias=True), head_size=c.head_size, frequencies=c.frequencies)
+        return Attention(*qkvo(w, c, bias=True), **head_options(c))
 
 
 class Qwen3(Llama):
@@ -39,4 +38,4 @@ class Qwen3(Llama):
         c = self.config
         norms = w.norm("q_norm", c.head_size, c.rms_norm_eps), w.norm("k_norm", c.head_size, c.rms_norm_eps)
         projections = qkvo(w, c, c.attention_bias, c.attention_bias)
-        return Attention(*projections, head_size=c.head_size, frequencies=c.frequencies, norms=norms)
+        return Attention(*projections, **head_options(c), norms=norms)

@@ -1,19 +1,18 @@
 """Qwen3.5, 3.6 and 3.8: the text model, from the multimodal or the text-only layout."""
 
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveInt, model_validator
 from torch import nn
 
-from export.config import AttentionConfig, LayerTypes, Size
+from export.config import LayerTypes, Size, StandardAttentionConfig
 from export.definition import Definition, Weights
-from export.families.shared import Projections, mlp
+from export.families.shared import Projections, head_options, mlp
 from export.layers import Attention, Block, Branch, Draft, GatedDeltaNet, Head, Residual, RMSNorm, ShortConv, linear
 
 
-class Qwen35Config(AttentionConfig):
-    unused = AttentionConfig.unused | {"mamba_ssm_dtype", "mtp_num_hidden_layers"}
+class Qwen35Config(StandardAttentionConfig):
+    partial_rotary = True
     rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 10_000.0, "partial_rotary_factor": 0.25}
 
     head_dim: Size = 256
@@ -36,10 +35,10 @@ class Qwen35Config(AttentionConfig):
     @model_validator(mode="before")
     @classmethod
     def _take_text_model(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """The wrapper describes the vision tower, but it alone may say whether the tables are tied."""
+        """The wrapper describes the vision tower, but either level may say that the tables are tied."""
         if not isinstance(text := fields.get("text_config"), dict):
             return fields
-        return text | {key: fields[key] for key in ["tie_word_embeddings"] if key in fields}
+        return text | ({"tie_word_embeddings": True} if fields.get("tie_word_embeddings") else {})
 
     def attends(self, index: int) -> bool:
         if self.layer_types:
@@ -49,11 +48,11 @@ class Qwen35Config(AttentionConfig):
 
 class Qwen35(Definition[Qwen35Config]):
     config_type: type[Qwen35Config] = Qwen35Config
-    ignored = (*Definition.ignored, "model.visual.")
+    ignored = (".visual.",)  # text never reaches the vision tower
 
-    @cached_property
+    @property
     def root(self) -> str:
-        wrapped = any(name.startswith("model.language_model.") for name in self.checkpoint.entries)
+        wrapped = "model.language_model.layers.0.input_layernorm.weight" in self.checkpoint.entries
         return "model.language_model" if wrapped else "model"
 
     @property
@@ -97,8 +96,7 @@ class Qwen35(Definition[Qwen35Config]):
             w.linear("k_proj", keys, self.hidden),
             w.linear("v_proj", keys, self.hidden),
             w.linear("o_proj", self.hidden, queries),
-            head_size=c.head_size,
-            frequencies=c.frequencies,
+            **head_options(c),
             norms=(self.norm(w, "q_norm", c.head_size), self.norm(w, "k_norm", c.head_size)),
             gate=linear(gate.flatten(0, 1)),
         )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from export.config import AttentionConfig
 from export.definition import Weights
 from export.layers import MLP, SWIGLU, Activation, Experts, Mamba2, ShortConv, merge
 
@@ -24,6 +25,11 @@ def qkvo(w: Weights, c: Any, bias: bool = False, out_bias: bool = False) -> Proj
     rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
     q, k, v = (w.linear(name, count, c.hidden_size, bias) for name, count in rows.items())
     return q, k, v, w.linear("o_proj", c.hidden_size, queries, out_bias)
+
+
+def head_options(c: AttentionConfig) -> dict[str, Any]:
+    """The size of attention's heads and their rotation, as keywords for `Attention`."""
+    return {"head_size": c.head_size, "frequencies": c.frequencies, "rotary_gain": c.rotary_gain}
 
 
 def mamba(

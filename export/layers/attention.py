@@ -12,7 +12,7 @@ from quantize.groups import ScaleGroup
 class Attention(Branch):
     """Causal attention, with optional rotary `frequencies`, `norms` on each query and key head, and a sigmoid `gate`.
 
-    `out_norm` spans the outputs of all heads.
+    `rotary_gain` multiplies the rotated channels of queries and keys. `out_norm` spans the outputs of all heads.
     """
 
     def __init__(
@@ -24,6 +24,7 @@ class Attention(Branch):
         *,
         head_size: int,
         frequencies: Tensor | None,
+        rotary_gain: float = 1.0,
         norms: tuple[RMSNorm, RMSNorm] | None = None,
         gate: nn.Linear | None = None,
         out_norm: RMSNorm | None = None,
@@ -31,13 +32,15 @@ class Attention(Branch):
         super().__init__()
         self.heads, self.kv_heads = q.out_features // head_size, k.out_features // head_size
         self.head_size, self.frequencies, self.gated = head_size, frequencies, gate is not None
-        # The softmax's scale goes into the last weight that touches the queries.
-        scale, self.norm = head_size**-0.5, None
+        # The softmax's scale, and the gain of both sides, go into the last weight that touches the queries.
+        scale, self.norm = q.weight.new_full((head_size,), head_size**-0.5), None
+        if frequencies is not None:
+            scale[: 2 * len(frequencies)] *= rotary_gain**2
         if norms:
             weights = (norms[0].weight * scale).expand(self.heads, -1), norms[1].weight.expand(self.kv_heads, -1)
             self.norm = RMSNorm(torch.cat(weights), norms[0].eps)
         else:
-            q = scaled(q, scale)
+            q = scaled(q, scale.repeat(self.heads))
         self.project, self.out_norm, self.out = merge(q, k, v, *([gate] if gate else [])), out_norm, out
 
     def forward(self, x: Tensor, step: Step) -> Tensor:

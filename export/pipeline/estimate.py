@@ -13,6 +13,7 @@ import torch
 from export.calibration.planner import SENSITIVITY_WINDOWS
 from export.definition import Definition
 from export.pipeline.layout import EMBEDDING, OUTPUT, Shapes, within
+from export.pipeline.memory import memory_limit
 from export.pipeline.progress import duration, size
 from export.pipeline.settings import WINDOW, Settings
 from export.pipeline.workspace import Workspace
@@ -84,7 +85,7 @@ class Estimate:
 
     def require(self, workspace: Workspace, device: torch.device) -> None:
         """Refuses a build that cannot fit."""
-        memory, needed = psutil.virtual_memory(), self.host_memory
+        needed = self.host_memory
         if device.type == "cpu":
             needed += self.layer_memory
         elif self.layer_memory > (free := torch.cuda.mem_get_info(device)[0]):
@@ -92,13 +93,14 @@ class Estimate:
                 f"calibration needs about {size(self.layer_memory)} on the GPU, which has {size(free)} free. "
                 "Add --device cpu"
             )
-        if needed > memory.total:
+        limit, holder = memory_limit()
+        if needed > limit:
             raise DeltaportError(
-                f"the build needs about {size(needed)} of memory, and this machine has {size(memory.total)}. "
+                f"the build needs about {size(needed)} of memory, and {holder} {size(limit)}. "
                 "--quant rtn and fewer --calibration-tokens need less"
             )
-        if needed > memory.available:
-            log.warning(f"The build needs about {size(needed)} of memory, and only {size(memory.available)} is free")
+        if needed > (available := psutil.virtual_memory().available):
+            log.warning(f"The build needs about {size(needed)} of memory, and only {size(available)} is free")
         # Unfinished work is either continued or deleted, so its space counts as free.
         held = sum(file.stat().st_size for file in workspace.folder.rglob("*") if file.is_file())
         if self.disk > (free := shutil.disk_usage(workspace.folder).free + held):

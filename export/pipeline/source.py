@@ -10,12 +10,13 @@ from torch import Tensor
 
 from export.definition import Definition
 from export.families import define
-from export.hub import find_checkpoint
+from export.hub import download_weights, find_checkpoint
 from export.pipeline.layout import Shapes, within
 from export.pipeline.settings import Settings
-from export.tokenizer import ChatFiles
-from quantize.corpus import Document, cut_windows, pieces, read_documents
+from export.tokenizer import ChatFiles, require_rows
+from quantize.corpus import cut_windows, pieces, read_documents
 from quantize.errors import TextError
+from quantize.records import Chat, Document
 from runtime.errors import DeltaportError
 from runtime.text.messages import read_messages
 
@@ -28,12 +29,24 @@ class Source:
     @classmethod
     def open(cls, model: str | Path, settings: Settings | None = None) -> Self:
         """With the `settings` of a build, the definition has only the parts that go into the bundle."""
+        return cls.preview(model, settings).with_weights(model, settings)
+
+    @classmethod
+    def preview(cls, model: str | Path, settings: Settings | None = None) -> Self:
+        """Downloads no weights, and so serves for every refusal that needs none."""
         file = settings.definition if settings else None
         checkpoint = find_checkpoint(model, file)
         definition = define(checkpoint, file)
         if settings and "draft" in definition.parts and not _keeps_draft(definition, settings):
             definition.parts.remove("draft")
         return cls(definition, ChatFiles.read(checkpoint.folder, checkpoint.config))
+
+    def with_weights(self, model: str | Path, settings: Settings | None) -> Self:
+        """Completes `preview(model, settings)`."""
+        if (checkpoint := self.definition.checkpoint).downloaded:
+            return self
+        download_weights(str(model), checkpoint)
+        return self.preview(checkpoint.folder, settings)
 
     def windows(self, text: str | Path | list[Document], length: int, count: int, least: int | None = None) -> Tensor:
         """The first `count` windows of a file or of documents, as tokens (windows, length).
@@ -46,20 +59,29 @@ class Source:
         except TextError as error:
             raise DeltaportError(str(error)) from None
         try:
-            return cut_windows(self._encode(documents), length, count, self._opening(), least)
+            windows = cut_windows(self._encode(documents), length, count, self._opening(), least)
+            require_rows([int(windows.max())], self.chat.vocabulary, self.chat.tokenizer)
         except (TextError, DeltaportError) as error:
             raise DeltaportError(f"{'the built-in text' if isinstance(text, list) else text}: {error}") from None
+        return windows
 
     def _encode(self, documents: Iterable[Document]) -> Iterator[list[int]]:
-        tokenizer = self.chat.tokenizer
         for document in documents:
-            if not isinstance(document, str):
-                if self.chat.has_template:
-                    yield tokenizer.encode_chat(document, add_generation_prompt=False)
-                    continue
-                document = "\n".join(message.content or "" for message in read_messages(document))
-            if document.strip():
-                yield from map(tokenizer.encode, pieces(document.strip("\n") + "\n\n"))
+            if isinstance(document, str):
+                yield from self._encode_text(document)
+                continue
+            try:
+                yield from self._encode_chat(document)
+            except DeltaportError as error:
+                raise TextError(f"the chat on line {document.line}: {error}") from None
+
+    def _encode_text(self, text: str) -> Iterable[list[int]]:
+        return map(self.chat.tokenizer.encode, pieces(text.strip("\n") + "\n\n")) if text.strip() else ()
+
+    def _encode_chat(self, chat: Chat) -> Iterable[list[int]]:
+        if self.chat.has_template:
+            return [self.chat.tokenizer.encode_chat(chat, add_generation_prompt=False)]
+        return self._encode_text("\n".join(message.content or "" for message in read_messages(chat)))
 
     def _opening(self) -> list[int]:
         """The tokens that the tokenizer puts before any text. Models that are trained with them fail without."""

@@ -58,6 +58,13 @@ def test_the_command_prints_json_for_a_short_text(random_checkpoint, make_bundle
     assert abs(scores["kl"]) < 1e-5
 
 
+def test_a_chat_that_cannot_be_encoded_is_named_by_its_line(random_checkpoint, tmp_path):
+    chats = [{"messages": [{"role": role, "content": "Hello"}]} for role in ("user", "narrator")]
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, chats)))
+    with pytest.raises(DeltaportError, match=r"a\.jsonl: the chat on line 3: .*role"):
+        Source.open(random_checkpoint).windows(tmp_path / "a.jsonl", 512, 1)
+
+
 def test_another_model_is_refused_as_the_reference(random_bundle, tmp_path):
     with pytest.raises(DeltaportError, match="differs"):
         evaluate(random_bundle, save_random(llama(hidden_size=32), tmp_path))

@@ -1,6 +1,5 @@
 """What every family must show on the CPU. tests/gpu/test_families.py has the rest."""
 
-import json
 import shutil
 
 import pytest
@@ -16,12 +15,14 @@ from export.graphs.targets import TARGETS
 from quantize.scales import fold_scales
 from runtime import Model
 from runtime.errors import DeltaportError
-from tests.checkpoints import mean_kl
+from tests.checkpoints import edit_config, mean_kl
 from tests.families import (
     FAMILIES,
     VARIANTS,
+    Family,
     checkpoint_of,
     held_out_tokens,
+    minimax_hub,
     reference,
     reuse_divergence,
     torch_logits,
@@ -90,7 +91,7 @@ def test_a_resumed_chat_gives_the_logits_of_a_cold_start(checkpoint, make_bundle
 
 
 @every_family
-def test_unknown_options_and_missing_or_spare_tensors_are_refused_by_name(checkpoint, tmp_path):
+def test_missing_or_spare_tensors_are_refused_by_name(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint, tmp_path / "copy")
     tensors = load_file(checkpoint / "model.safetensors")
     lost = sorted(name for name in tensors if ".layers.1." in name and name.endswith("weight"))[1]
@@ -100,11 +101,12 @@ def test_unknown_options_and_missing_or_spare_tensors_are_refused_by_name(checkp
         with pytest.raises(DeltaportError, match=name):
             define(Checkpoint.open(folder))
 
-    config = json.loads((folder / "config.json").read_bytes())
-    config.get("text_config", config)["logit_cap"] = 30
-    (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(DeltaportError, match=r"logit_cap.*unknown option"):
-        define(Checkpoint.open(folder))
+
+@pytest.mark.parametrize("model_type", ["minimax_m1", "minimax_text_01"])
+def test_minimaxs_own_layout_is_the_model_that_transformers_saves(model_type, tmp_path, tmp_path_factory):
+    folder = Family(FAMILIES["minimax"].config, minimax_hub).save(tmp_path)
+    edit_config(folder, model_type=model_type)
+    assert mean_kl(reference(checkpoint_of("minimax", tmp_path_factory))(TOKENS), torch_logits(folder, TOKENS)) < 1e-8
 
 
 def test_minimax_rotates_only_the_channels_that_its_config_names():

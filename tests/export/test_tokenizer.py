@@ -1,12 +1,15 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from export.tokenizer import ChatFiles, byte_tokenizer
+from export.tokenizer import ChatFiles
+from export.vocabulary import byte_tokenizer
 from runtime.errors import DeltaportError
 
 TEMPLATE = (
@@ -49,6 +52,26 @@ def test_finds_the_template_in_each_usual_place_as_notepad_saves_it(folder, name
     assert tokenizer.decode(tokenizer.encode_chat(HELLO)) == "<|start|>user\nHello<|end|>\n<|start|>assistant\n"
 
 
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_template_for_tools_is_used_as_transformers_uses_it(folder, in_files):
+    templates = {"default": f"\n{TEMPLATE}\n  \n", "tool_use": "\n{{ tools | tojson }}" + TEMPLATE + " \n"}
+    expected = transformers.TokenizersBackend(tokenizer_file=str(folder / "tokenizer.json"), chat_template=templates)
+    expected.save_pretrained(folder, save_jinja_files=in_files)
+    tokenizer = ChatFiles.read(folder, CONFIG).tokenizer
+    for tools in (None, [{"type": "function", "function": {"name": "act"}}]):
+        text = expected.apply_chat_template(HELLO, tools, add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(tokenizer.encode_chat(HELLO, tools or ())) == text
+
+
+def test_minimaxs_template_gets_the_lists_of_parts_that_it_reads(folder, data):
+    shutil.copyfile(data / "published" / "MiniMax-M1" / "tokenizer_config.json", folder / "tokenizer_config.json")
+    chat = [{"role": role, "content": f"As {role}."} for role in ("system", "user", "assistant", "user")]
+    parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
+    expected = transformers.TokenizersBackend.from_pretrained(folder)
+    tokenizer = ChatFiles.read(folder, CONFIG).tokenizer
+    assert tokenizer.encode_chat(chat) == expected.apply_chat_template(parts, add_generation_prompt=True)["input_ids"]
+
+
 def test_a_base_model_has_no_template_and_writes_none(folder, tmp_path_factory):
     files = ChatFiles.read(folder, CONFIG)
     files.write(bundle := tmp_path_factory.mktemp("bundle"))
@@ -71,16 +94,6 @@ def test_control_tokens_listed_only_in_the_tokenizer_config_are_added(folder):
     files = ChatFiles.read(folder, CONFIG)
     assert files.tokenizer.encode("<think>") == [259]
     assert files.vocabulary == 260
-
-
-def test_sampling_comes_from_the_checkpoint_then_the_family_then_transformers(folder):
-    assert ChatFiles.read(folder, CONFIG).settings.sampling == {"temperature": 1, "top_k": 50, "top_p": 1}
-    save(folder / "generation_config.json", {"temperature": 0.6, "top_k": None})
-    qwen = ChatFiles.read(folder, CONFIG | {"model_type": "qwen3_5_text"}).settings
-    assert qwen.sampling == {"temperature": 0.6, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}
-    assert qwen.thinking_sampling == {"top_p": 0.95}
-    save(folder / "generation_config.json", {"do_sample": False, "temperature": 0.6})
-    assert ChatFiles.read(folder, CONFIG).settings.sampling["temperature"] == 0
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -106,6 +119,7 @@ def test_only_a_vocabulary_of_256_may_lack_a_tokenizer(tmp_path):
         ("tokenizer_config.json", [], "does not hold a JSON object"),
         ("tokenizer_config.json", {"chat_template": [{"name": "rag", "template": "x"}]}, "default"),
         ("generation_config.json", {"top_p": 7}, "top_p"),
+        ("generation_config.json", {"no_repeat_ngram_size": 3}, "sets no_repeat_ngram_size"),
         ("chat_template.jinja", "\n{% if %}", "error on line 2"),
         ("chat_template.jinja", "{{ 1 // 0 }}", "template failed.*zero"),
         ("chat_template.jinja", "", "wrote nothing"),

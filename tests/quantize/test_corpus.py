@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -13,6 +14,8 @@ LINES = json.dumps({"text": "one\u2028line"}, ensure_ascii=False) + "\n" + json.
 FORMS = {
     "plain": lambda text: text.encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
 }
 
@@ -25,11 +28,37 @@ def test_files_read_the_same_however_an_editor_saved_them(tmp_path, form):
     assert read_documents(tmp_path / "a.JSONL") == ["one\u2028line", CHAT]
 
 
+SYSTEM = {"role": "system", "content": "Be brief."}
+SHAREGPT = [{"from": "human", "value": "Grüße"}, {"from": "gpt", "value": "你好"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "document"),
+    [
+        ("words", "words"),
+        ({"prompt": "one", "completion": " two"}, "one two"),
+        (CHAT, CHAT),
+        ({"conversations": CHAT}, CHAT),
+        ({"id": 7, "conversations": SHAREGPT}, CHAT),
+        ({"conversations": SHAREGPT, "system": "Be brief."}, [SYSTEM, *CHAT]),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),
+        ({"instruction": "Grüße", "input": "", "output": "你好"}, CHAT),
+        ({"instruction": "A", "input": "B", "output": "你好"}, [{"role": "user", "content": "A\n\nB"}, CHAT[1]]),
+    ],
+)
+def test_the_usual_records_are_read_from_lines_and_from_an_array(tmp_path, record, document):
+    for text in (f"{json.dumps(record)}\n" * 2, json.dumps([record] * 2), json.dumps([record] * 2, indent=2)):
+        (tmp_path / "a.json").write_text(text)
+        assert read_documents(tmp_path / "a.json") == [document] * 2
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (LINES.encode("utf-16"), "not UTF-8"),
-        (b'{"text": "a"}'.decode().encode("utf-16-le"), "NUL bytes"),
+        (b"PAR1\x15\x04", "a Parquet file"),
+        (gzip.compress(LINES.encode()), "compressed with gzip"),
+        (b'{"text": "a"}\0', "NUL bytes"),
+        (b'[\n{"text": "a"},\n{"words": "b"}\n]', 'line 3 needs "text"'),
         ('{"text": "café"}'.encode("cp1252"), "not UTF-8"),
         (b'{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
         (b'{"prompt": "a"}', 'line 1 needs "text"'),
@@ -38,7 +67,7 @@ def test_files_read_the_same_however_an_editor_saved_them(tmp_path, form):
         (b"[" * 100_000, "line 1 is not JSON"),
         (json.dumps({"messages": CHAT * 20_000}).encode(), "line 1 is a chat of more than"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
     (tmp_path / "a.jsonl").write_bytes(content)

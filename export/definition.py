@@ -84,8 +84,8 @@ class Definition(ABC, Generic[C]):
     """
 
     config_type: type[C]
-    ignored: ClassVar[tuple[str, ...]] = ()
-    """Parts of the names of tensors that cannot affect the text model's logits."""
+    ignored: ClassVar[tuple[str, ...]] = ("v_head.summary.",)
+    """Parts of the names of tensors that cannot affect the text model's logits, such as TRL's value head."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Checks the config and every tensor's name and shape, and reads only those that it will skip."""

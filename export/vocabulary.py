@@ -27,9 +27,9 @@ def read_tokenizer(folder: Path, family: str, options: dict[str, Any], special: 
     try:
         listed = _listed_tokens(folder, options, special)
         backend = _read_model(folder, family, options, listed)
-        # Some checkpoints list their newest control tokens only beside tokenizer.json.
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
-        backend.add_tokens([token for _, token in sorted(listed.items()) if token.content not in known])
+        replaces = "added_tokens_decoder" in options  # whose flags win over those in tokenizer.json
+        backend.add_tokens([token for _, token in sorted(listed.items()) if replaces or token.content not in known])
         known |= {token.content for token in listed.values()}
         backend.add_special_tokens([token for token in special if token not in known])
     except (DeltaportError, MemoryError):

@@ -37,7 +37,7 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise TextError(f"cannot read {path}: {error.strerror}") from None
+        raise TextError(str(error)) from None
     for signature, kind in SIGNATURES.items():
         if content.startswith(signature):
             raise TextError(f"{path} is {kind}. Give its contents as plain text or JSON Lines")

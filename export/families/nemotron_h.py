@@ -60,7 +60,7 @@ class NemotronHConfig(StandardConfig):
 
 class NemotronH(Definition[NemotronHConfig]):
     config_type = NemotronHConfig
-    ignored = ("mtp.",)  # a draft layer only guesses what the model will say
+    ignored = (*Definition.ignored, "mtp.")  # a draft layer only guesses what the model will say
 
     @property
     def root(self) -> str:

@@ -48,7 +48,7 @@ class Qwen35Config(StandardAttentionConfig):
 
 class Qwen35(Definition[Qwen35Config]):
     config_type: type[Qwen35Config] = Qwen35Config
-    ignored = (".visual.",)  # text never reaches the vision tower
+    ignored = (*Definition.ignored, ".visual.")  # text never reaches the vision tower
 
     @property
     def root(self) -> str:

@@ -178,6 +178,11 @@ def test_a_trainers_wrappers_are_taken_off(folder, random_checkpoint, old, new):
     assert_like_transformers(folder, random_checkpoint)
 
 
+def test_a_value_head_is_left_out(folder):
+    edit_tensors(folder, {"v_head.summary.weight": torch.ones(1, 64)})
+    assert_like_transformers(folder)
+
+
 def test_nemotrons_other_embedding_name_and_draft_layer_are_accepted(tmp_path, tmp_path_factory):
     folder = shutil.copytree(original := checkpoint_of("nemotron-h", tmp_path_factory), tmp_path / "copy")
     tensors = {name.replace(".embeddings.", ".embedding."): tensor for name, tensor in read_tensors(folder).items()}

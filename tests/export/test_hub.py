@@ -88,7 +88,7 @@ FAULTS = {
     "only pickled": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
 }
 WISHES = {
-    "cannot read gone.txt": {"calibration": "gone.txt"},
+    "No such file.*gone.txt": {"calibration": "gone.txt"},
     "weights alone": {"max_size": "1KB"},
     "repository": {"output": "repository"},
 }
@@ -102,6 +102,7 @@ def test_a_refusal_that_needs_no_weights_comes_before_them(hub, cause):
     assert hub.fetched == []
 
 
+@pytest.mark.filterwarnings("ignore:Not enough free disk")
 @pytest.mark.parametrize(("free", "cause"), [(1000, "the build needs"), (400_000, "downloading owner/model needs")])
 def test_a_full_disk_is_found_before_the_download(hub, monkeypatch, free, cause):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=free))

@@ -53,6 +53,14 @@ def test_a_rule_that_is_neither_of_qwens_stays(tiny_checkpoint):
     assert files.tokenizer.encode(TEXT) == trained.encode(TEXT).ids
 
 
+def test_the_tokenizer_config_adds_tokens_and_changes_their_flags(tmp_path, vocabulary):
+    transformers.Qwen2Tokenizer(**vocabulary, extra_special_tokens=["<|im_end|>"]).save_pretrained(tmp_path)
+    listed = {321: {"content": "<|im_end|>", "special": True, "rstrip": True}, 322: {"content": "<tool>"}}
+    write(tmp_path, tokenizer_config={"added_tokens_decoder": listed, "tokenizer_class": "PreTrainedTokenizerFast"})
+    ours, theirs = both(tmp_path, "llama")
+    assert ours.tokenizer.encode(TEXT) == theirs.encode(TEXT)
+
+
 def test_qwens_older_files_serve_in_place_of_tokenizer_json(tmp_path, vocabulary):
     (tmp_path / "merges.txt").write_text("#version: 0.2\n" + "\n".join(map(" ".join, vocabulary["merges"])), "utf-8")
     write(

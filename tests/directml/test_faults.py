@@ -5,7 +5,7 @@ import onnx.parser
 import onnxruntime as ort
 import pytest
 
-from export.graphs.targets.directml import gather_partial_views
+from export.graphs.targets.directml.rewrites import gather_partial_views
 
 CPU, DML = "CPUExecutionProvider", ("DmlExecutionProvider", {"device_id": 0})
 

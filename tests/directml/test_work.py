@@ -53,6 +53,19 @@ def test_graphs_share_one_copy_of_the_weights(gpu_work, wide_bundle):
     assert 1 < work["allocated_bytes"] / (wide_bundle / "weights.bin").stat().st_size < 1.3
 
 
+def test_the_scratch_memory_of_a_prompt_does_not_grow_with_the_layers(gpu_work, make_bundle, tmp_path):
+    def scratch(layers):
+        config = qwen(num_hidden_layers=layers, layer_types=["linear_attention"] * layers)
+        decoder = open_program(make_bundle(save_random(config, tmp_path / str(layers)), "rtn"), "dml", 300)
+        for _ in range(2):
+            decoder.runner.rewind(decoder.sequence, 0)
+            with gpu_work() as work:
+                decoder.runner.read(decoder.sequence, [1] * 128).scores()
+        return work["allocated_bytes"]
+
+    assert 0 < scratch(6) < 1.3 * scratch(2)
+
+
 def test_a_large_context_costs_nothing_until_used_and_conversations_allocate_nothing(gpu_work, random_bundle):
     costs = []
     for context in (2048, 32768):

@@ -47,7 +47,8 @@ def _enumerate(preference: int) -> list[tuple[_Description, str]]:
             return signature(method, "")(instance, *arguments)
 
         factory, handle = ctypes.c_void_p(), ctypes.c_void_p()
-        ctypes.oledll.dxgi.CreateDXGIFactory1(_FACTORY_6, ctypes.byref(factory))
+        if ctypes.windll.dxgi.CreateDXGIFactory1(_FACTORY_6, ctypes.byref(factory)):
+            return []  # no driver that DirectX 12 can use
         for index in count():
             if call(factory, _ENUM_BY_PREFERENCE, index, preference, _ADAPTER_1, ctypes.byref(handle)):
                 break

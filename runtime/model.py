@@ -18,8 +18,10 @@ from runtime.generation.sampling import Sampling
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
 from runtime.text.messages import Messages, Tool
-from runtime.text.parser import THINK, Part, ReplyParser
+from runtime.text.parser import THINK, Calling, Part, ReplyParser
 from runtime.text.prompt import Prompt, Tokenizer
+from runtime.text.tools.forms import FORMS
+from runtime.text.tools.schema import read_tools
 
 logger = logging.getLogger(__name__)
 
@@ -154,7 +156,7 @@ class Model:
             part = Part.OPENING if self.can_think else Part.ANSWER
         values = self.sampling(thinking=part is Part.REASONING, **sampling)
         request = Request(prompt, values, max_tokens, self._stop_tokens, reasoning_budget, cancel)
-        parser = ReplyParser(part, stop, tools or (), one_call=not parallel_tool_calls)
+        parser = ReplyParser(part, stop, self._calling(tools, parallel_tool_calls) if tools else None)
         return Reply(self.decoder, self.tokenizer, request, parser)
 
     def sampling(self, thinking: bool = False, **options: Unpack[SamplingOptions]) -> Sampling:
@@ -179,3 +181,9 @@ class Model:
         if think and not self.can_think:
             raise DeltaportError("this model's chat template does not provide for reasoning")
         return variables if think is None else variables | {"enable_thinking": think}
+
+    def _calling(self, tools: Sequence[Tool], parallel: bool) -> Calling:
+        if not (form := self.tokenizer.habits.form):
+            known = ", ".join(form.name for form in FORMS)
+            raise DeltaportError(f"this model cannot take tools: it writes calls in none of the known forms ({known})")
+        return Calling(form, read_tools(tools), parallel)

@@ -105,7 +105,8 @@ class Reply(Iterator[Piece]):
                     yield from parser.feed("".join(map(stream.feed, wrap_up)) + stream.flush())
             if not self.tokens:
                 self.reused, self.first_token_seconds = self._generation.reused, time.perf_counter() - started
-            yield from parser.feed(stream.flush(), last=True)
+            yield from parser.feed(stream.flush())
+            yield from parser.finish(turn_ended=self._generation.finish == "stop")
             finish = "stop" if parser.part is Part.STOPPED else self._generation.finish
             self.finish = "tool_calls" if finish == "stop" and self.tool_calls else finish
         finally:

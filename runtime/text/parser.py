@@ -1,14 +1,16 @@
 """Sorts the text of a reply, as it arrives, into reasoning, the answer and tool calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from runtime.errors import DeltaportError
-from runtime.text.messages import Tool, ToolCall
-from runtime.text.tools import parse_call
+from runtime.text.cursor import Cursor, Wait
+from runtime.text.messages import ToolCall
+from runtime.text.tools.forms import Form
+from runtime.text.tools.schema import Toolbox
 
-THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -25,89 +27,117 @@ class Part(Enum):
     """Nothing has been said yet, so the model may still start to reason."""
     REASONING = auto()
     ANSWER = auto()
-    CALL = auto()
     PLAIN = auto()
     """Completed text, which has no markup and keeps all its whitespace."""
     STOPPED = auto()
 
 
+@dataclass(frozen=True)
+class Calling:
+    """The calls that a reply may make."""
+
+    form: Form
+    tools: Toolbox
+    parallel: bool = True
+
+
 class ReplyParser:
-    """Holds back what may yet become a tag or a stop string, so the result is the same however the text is cut.
+    """Holds back what may yet become a call or a stop string, so the result is the same however the text is cut.
 
     Line breaks around a part belong to the markup and are dropped. Stop strings end the answer, not the reasoning.
     """
 
-    def __init__(
-        self, part: Part, stop: str | Sequence[str] = (), tools: Sequence[Tool] = (), one_call: bool = False
-    ) -> None:
+    def __init__(self, part: Part, stop: str | Sequence[str] = (), calling: Calling | None = None) -> None:
         self.part = part
         self._stop = [stop] if isinstance(stop, str) else list(stop)
         if "" in self._stop:
             raise DeltaportError("a stop string cannot be empty")
-        self._tools, self._one_call = tools, one_call
-        self._held = ""
-        self._fresh = True
+        self._calling, self._cursor = calling, Cursor()
+        self._pieces: list[Piece] = []
+        self._said: list[str] = []
+        """Text that is not in a piece yet."""
+        self._breaks: int | None = None
+        """Line breaks that count only if more text follows. None at the start of a part."""
+        self._reading = self._read()
 
-    def feed(self, text: str, last: bool = False) -> Iterator[Piece]:
-        self._held += text
+    def feed(self, text: str) -> list[Piece]:
+        self._cursor.characters += text
+        next(self._reading, None)
+        self._flush()
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def finish(self, turn_ended: bool) -> list[Piece]:
+        """Releases the rest. A call may lack its last tag only if the model ended the turn, and was not cut off."""
+        self._cursor.complete, self._cursor.turn_ended = True, turn_ended
+        return self.feed("")
+
+    def _read(self) -> Wait[None]:
+        cursor = self._cursor
         if self.part is Part.OPENING:
-            opening = self._held.lstrip()
-            if opening.startswith(THINK):
-                self.part, self._held = Part.REASONING, opening.removeprefix(THINK)
-            elif last or not THINK.startswith(opening):
-                self.part = Part.ANSWER
-        while self.part not in (Part.OPENING, Part.STOPPED):
-            if self._fresh and self.part in (Part.REASONING, Part.ANSWER):
-                self._held = self._held.lstrip("\n")
-                self._fresh = not self._held
-            endings = self._endings()
-            found = [(at + len(ending), at, ending) for ending in endings if (at := self._held.find(ending)) >= 0]
-            if not found:
-                if last and self.part is Part.CALL:  # A call that was cut off is only text.
-                    self._held = CALL + self._held
-                yield from self._release(len(self._held) if last else self._safe_length(endings))
+            yield from cursor.take_space()
+            if (yield from cursor.take(THINK)):
+                self.part = Part.REASONING
+            else:
+                self.part, cursor.at = Part.ANSWER, 0
+        if self.part is Part.REASONING:
+            cursor.fence = END_THINK
+            yield from self._read_part(stop=[])
+            cursor.fence = ""
+            if not (yield from cursor.take(END_THINK)):
                 return
-            end, start, ending = min(found)
-            before, self._held = self._held[:start], self._held[end:]
-            yield from self._end_part(before, ending)
+            self._begin(Part.ANSWER)
+        yield from self._read_part(self._stop)
 
-    def _endings(self) -> list[str]:
-        if self.part is Part.REASONING:
-            return [END_THINK]
-        if self.part is Part.CALL:
-            return [END_CALL]
-        return [*self._stop, CALL] if self._tools else self._stop
+    def _read_part(self, stop: list[str]) -> Wait[None]:
+        cursor = self._cursor
+        tried = 0  # What failed as a call is text, also where it quotes another. So nothing is tried twice.
+        while self.part is not Part.STOPPED:
+            if (yield from cursor.peek(*stop)):
+                self._begin(Part.STOPPED)
+                return
+            if self._calling and (start := cursor.at) >= tried:
+                calls = yield from self._read_calls(self._calling)
+                if any(isinstance(call, ToolCall) for call in calls):
+                    self._deliver(calls, self._calling.parallel)
+                    continue
+                tried, cursor.at = cursor.at, start
+            if not (character := (yield from cursor.take_one())):
+                return
+            self._say(character)
 
-    def _safe_length(self, endings: list[str]) -> int:
-        """How much of the held text is sure to belong to this part."""
-        if self.part is Part.CALL:
-            return 0
-        held = self._held
-        tails = range(max(len(held) - max(map(len, endings), default=0), 0), len(held))
-        return next((at for at in tails if any(ending.startswith(held[at:]) for ending in endings)), len(held))
+    def _read_calls(self, calling: Calling) -> Wait[list[ToolCall | str]]:
+        """Within reasoning, calls are drafts unless the turn ends with them."""
+        calls: list[ToolCall | str] = []
+        while more := (yield from calling.form.read(self._cursor, calling.tools, first=self._breaks is None)):
+            calls += more
+            if self.part is not Part.REASONING:
+                return calls
+            yield from self._cursor.take_space()
+            if (yield from self._cursor.ends_turn()):
+                return calls
+        return []
 
-    def _release(self, length: int) -> Iterator[Piece]:
-        text = self._trim(self._held[:length])
-        self._held = self._held[len(text) :]
-        if text:
-            yield self._piece(text)
+    def _deliver(self, calls: list[ToolCall | str], parallel: bool) -> None:
+        for call in calls:
+            self._begin(Part.ANSWER)
+            self._pieces.append(Piece(text=call) if isinstance(call, str) else Piece(tool_call=call))
+            if isinstance(call, ToolCall) and not parallel:
+                self._begin(Part.STOPPED)
+                return
 
-    def _end_part(self, text: str, ending: str) -> Iterator[Piece]:
-        self._fresh = True
-        if self.part is Part.CALL:
-            call = parse_call(text, self._tools)
-            self.part = Part.STOPPED if call and self._one_call else Part.ANSWER
-            yield Piece(tool_call=call) if call else Piece(text=CALL + text + END_CALL)
-            return
-        if text := self._trim(text):
-            yield self._piece(text)
-        if self.part is Part.REASONING:
-            self.part = Part.ANSWER
-        else:
-            self.part = Part.STOPPED if ending in self._stop else Part.CALL
+    def _say(self, character: str) -> None:
+        if character != "\n" or self.part is Part.PLAIN:
+            self._said.append("\n" * (self._breaks or 0) + character)
+            self._breaks = 0
+        elif self._breaks is not None:
+            self._breaks += 1
 
-    def _trim(self, text: str) -> str:
-        return text if self.part is Part.PLAIN else text.rstrip("\n")
+    def _begin(self, part: Part) -> None:
+        self._flush()
+        self.part, self._breaks = part, None
 
-    def _piece(self, text: str) -> Piece:
-        return Piece(reasoning=text) if self.part is Part.REASONING else Piece(text=text)
+    def _flush(self) -> None:
+        if text := "".join(self._said):
+            self._pieces.append(Piece(reasoning=text) if self.part is Part.REASONING else Piece(text=text))
+            self._said.clear()

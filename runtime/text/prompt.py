@@ -14,6 +14,7 @@ from tokenizers import normalizers
 
 from runtime.bundle import TEMPLATE, TOKENIZER, Bundle
 from runtime.errors import DeltaportError
+from runtime.text.habits import Fields, Habits
 from runtime.text.messages import Message, Messages, Tool, read_messages
 from runtime.text.stream import TextStream
 from runtime.text.template import Template
@@ -56,6 +57,7 @@ class Tokenizer:
             raise DeltaportError(f"{TOKENIZER} is damaged: {error}") from None
         self.template = None if template is None else Template(template)
         self._special_tokens = dict(special_tokens)
+        self.habits = Habits(self._fill)
 
         # Tags such as <think> steer a chat too, although they are not marked special.
         added = backend.get_added_tokens_decoder().values()
@@ -138,11 +140,14 @@ class Tokenizer:
         ]
         if tools and not (self.template and "tools" in self.template.variables):
             raise DeltaportError("this model's chat template does not take tools")
+        return self._fill(self.habits.adapt(messages), tools, variables)
+
+    def _fill(self, messages: list[Fields], tools: Sequence[Tool], variables: Mapping[str, Any] | None = None) -> str:
         if not self.template:
             return "".join(message["content"] for message in messages)
         return self.template.render(
             {"add_generation_prompt": True, "documents": None, **self._special_tokens}
-            | _keep_as_text({**variables, "tools": list(tools) or None}, self._controls)
+            | _keep_as_text({**(variables or {}), "tools": list(tools) or None}, self._controls)
             | {"messages": messages}
         )
 

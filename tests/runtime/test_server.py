@@ -115,6 +115,7 @@ def test_a_template_that_knows_reasoning_effort_gets_it():
         ({"temprature": 0}, "temprature"),
         ({"tools": [WEATHER], "tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "dict"}}}]}, "tool f"),
         ({"tools": [{"type": "web_search"}]}, "function"),
         ({"enable_thinking": True, "reasoning_effort": "none"}, "contradict"),
         ({"chat_template_kwargs": {"messages": []}}, "no option named messages"),

@@ -2,19 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.text.parser import Part, ReplyParser
-from runtime.text.tools import parse_call
+from runtime.text.parser import Part
 from tests.runtime.scripted import CALL, WEATHER
+from tests.runtime.text.calls import parse
 
 PARIS = ("get_weather", {"city": "Paris"})
 JSON_CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
-
-
-def parse(chunks, part=Part.OPENING, **options):
-    parser = ReplyParser(part, **options)
-    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + list(parser.feed("", last=True))
-    calls = [(p.tool_call.function.name, p.tool_call.function.arguments) for p in pieces if p.tool_call]
-    return "".join(p.reasoning for p in pieces), "".join(p.text for p in pieces), calls
 
 
 @pytest.mark.parametrize(
@@ -31,7 +24,7 @@ def parse(chunks, part=Part.OPENING, **options):
         ("END</think>a END b", {"part": Part.REASONING, "stop": ["END"]}, ("END", "a ", [])),
         ("\n<think>x\n", {"part": Part.PLAIN}, ("", "\n<think>x\n", [])),
         (f"Let me look.\n\n{CALL}\n{JSON_CALL}", {"tools": [WEATHER]}, ("", "Let me look.", [PARIS, PARIS])),
-        (f"{CALL}\n{CALL}", {"tools": [WEATHER], "one_call": True}, ("", "", [PARIS])),
+        (f"{CALL}\n{CALL}", {"tools": [WEATHER], "parallel": False}, ("", "", [PARIS])),
         (CALL, {}, ("", CALL, [])),
         (CALL[:40], {"tools": [WEATHER]}, ("", CALL[:40], [])),
         ("<tool_call>", {"tools": [WEATHER]}, ("", "<tool_call>", [])),
@@ -52,32 +45,3 @@ def test_the_result_does_not_depend_on_how_the_text_is_cut(chunks, part, stop):
     options = {"stop": stop, "tools": [] if part is Part.PLAIN else [WEATHER]}
     whole = "".join(chunks)
     assert parse(chunks, part, **options) == parse([whole], part, **options) == parse(whole, part, **options)
-
-
-@pytest.mark.parametrize(
-    ("schema", "text", "value"),
-    [
-        ({"type": "string"}, "10115", "10115"),
-        ({"type": "string"}, "  two\nlines </parameter> x\n", "  two\nlines </parameter> x\n"),
-        ({"enum": ["1", "2"]}, "1", "1"),
-        ({"type": "integer"}, "10115", 10115),
-        ({"type": "integer"}, "many", "many"),
-        ({"type": "number"}, "NaN", "NaN"),
-        ({"type": "boolean"}, "True", True),
-        ({"type": "array"}, '["a", 1]', ["a", 1]),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
-        ({"type": ["string", "null"]}, "7", "7"),
-        (True, "7", 7),
-    ],
-)
-def test_an_xml_value_takes_its_type_from_the_schema(schema, text, value):
-    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": schema}}}}
-    body = f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n<parameter=y>\nz\n</parameter>\n</function>"
-    arguments = parse_call(body, [tool]).function.arguments
-    assert arguments == {"x": value, "y": "z"}
-    assert type(arguments["x"]) is type(value)
-
-
-@pytest.mark.parametrize("body", ["<function=f><parameter=x>1</function>", "[1]", '{"arguments": {}}', ""])
-def test_a_malformed_call_is_not_a_call(body):
-    assert parse_call(body, [WEATHER]) is None

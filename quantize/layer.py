@@ -1,6 +1,6 @@
 """Quantizes the linear layers of one module, with or without calibration."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from quantize.formats import Format, QuantizedMatrix
 from quantize.groups import ScaleGroup
 from quantize.moments import Moments
 from quantize.rounding import round_to_nearest, sample_rows
-from quantize.scales import fold_scales, search_scales
+from quantize.scales import scale_group, search_scales
 
 SAMPLE_ROWS = 256
 """Searches and error figures look at about this many rows of a matrix."""
@@ -37,6 +37,13 @@ def quantized_linears(layer: nn.Module) -> dict[str, nn.Linear]:
     }
 
 
+def declared_groups(layer: nn.Module) -> list[ScaleGroup]:
+    """Where the layer's modules say that a scale on the input of a quantized matrix can be hidden."""
+    linears = set(quantized_linears(layer).values())
+    groups = (group for module in layer.modules() for group in getattr(module, "scale_groups", list)())
+    return [group for group in groups if not linears.isdisjoint(group.readers)]
+
+
 def relative_error(weight: Tensor, matrix: QuantizedMatrix, moments: Moments | None = None) -> float:
     rows = sample_rows(len(weight), SAMPLE_ROWS)
     energy = moments.energy if moments else torch.square
@@ -54,14 +61,10 @@ def round_layer(layer: nn.Module, formats: Mapping[str, Format]) -> Iterator[Res
 class LayerCalibration:
     """Watches a float layer at work, and then quantizes it in place."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, groups: Sequence[ScaleGroup] | None = None) -> None:
+        """AWQ scales `groups`, which by default are all that the layer declares."""
         self.linears = quantized_linears(layer)
-        self.groups: list[ScaleGroup] = [
-            group
-            for module in layer.modules()
-            for group in getattr(module, "scale_groups", list)()
-            if any(reader in self.linears.values() for reader in group.readers)
-        ]
+        self.groups = declared_groups(layer) if groups is None else groups
         # The readers of a group share their moments, which are kept under the first one.
         self.leaders = {linear: linear for linear in self.linears.values()}
         self.leaders |= {reader: group.readers[0] for group in self.groups for reader in group.readers}
@@ -95,13 +98,9 @@ class LayerCalibration:
             yield Result(name, matrix, error)
 
     def _rescale(self, group: ScaleGroup, formats: Mapping[nn.Linear, Format]) -> None:
-        moments = self.moments[group.readers[0]]
+        moments = self.moments[self.leaders[group.readers[0]]]
         channels = None if group.channels is None else group.channels.to(moments.second.device)
         readers = [reader for reader in group.readers if reader in formats]
         rows = sample_rows(sum(reader.out_features for reader in readers), SAMPLE_ROWS)
         scales = search_scales([(reader.weight[rows], formats[reader]) for reader in readers], moments, channels)
-        fold_scales(group.folds, scales)
-        by_column = scales if channels is None else scales[channels]
-        moments.rescale(by_column)
-        for reader in group.readers:
-            reader.weight.mul_(by_column)
+        moments.rescale(scale_group(group, scales))

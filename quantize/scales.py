@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantize.formats import Format
-from quantize.groups import Fold
+from quantize.groups import Fold, ScaleGroup
 from quantize.moments import Moments
 from quantize.rounding import round_to_nearest
 
@@ -40,6 +40,15 @@ def fold_scales(folds: Iterable[Fold], scales: Tensor) -> None:
     """Divides the activation that `folds` make by `scales` (channels,)."""
     for fold in folds:
         fold.tensor.div_(scales.pow(fold.power).view(-1, *[1] * (fold.tensor.ndim - 1)))
+
+
+def scale_group(group: ScaleGroup, scales: Tensor) -> Tensor:
+    """Moves `scales` (channels,) from a group's folds into its readers. Returns the scale of each column."""
+    fold_scales(group.folds, scales)
+    by_column = scales if group.channels is None else scales[group.channels.to(scales.device)]
+    for reader in group.readers:
+        reader.weight.mul_(by_column)
+    return by_column
 
 
 def _log_size(squares: Tensor, channels: Tensor) -> Tensor:

@@ -1,27 +1,36 @@
 """The output table and the embedding, which are too large to hold and are quantized a run of rows at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
 from quantize.feedback import ErrorFeedback
 from quantize.formats import Format, QuantizedMatrix
 from quantize.groups import Fold
+from quantize.layer import relative_error
 from quantize.moments import Moments
+from quantize.rounding import round_to_nearest
 from quantize.scales import fold_scales, search_scales
 
 
 def calibrate_table(
-    sample: Tensor, moments: Moments, folds: Iterable[Fold], form: Format
-) -> tuple[Tensor, ErrorFeedback]:
-    """Finds AWQ's scales for an output table from some of its rows, and folds them.
+    sample: Tensor, moments: Moments, folds: Sequence[Fold], form: Format
+) -> tuple[Tensor | None, Callable[[Tensor], QuantizedMatrix]]:
+    """Finds AWQ's scales for an output table from some of its rows, and folds them, unless plain rounding does better.
 
-    Returns the scales (columns,), and what quantizes rows that were multiplied by them.
+    Returns the scales (columns,) if there are any, and what quantizes rows that were multiplied by them.
     """
-    scales = search_scales([(sample, form)], moments)
-    fold_scales(folds, scales)
+    plain = partial(round_to_nearest, form=form)
+    plain_error = relative_error(sample, plain(sample), moments)
+    scales = search_scales([(sample, form)], moments) if folds else sample.new_ones(sample.shape[1])
     moments.rescale(scales)
-    return scales, ErrorFeedback(moments, form)
+    feedback, scaled = ErrorFeedback(moments, form), sample * scales
+    if plain_error < relative_error(scaled, feedback.quantize(scaled), moments):
+        moments.rescale(1 / scales)
+        return None, plain
+    fold_scales(folds, scales)
+    return scales, feedback.quantize
 
 
 def search_grids(weight: Tensor, form: Format) -> QuantizedMatrix:

@@ -1,7 +1,7 @@
 """Builds a layer's routed experts with one of them in memory at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -14,7 +14,9 @@ from quantize.errors import QuantizationError
 from quantize.formats import Format
 from quantize.layer import LayerCalibration, Result, round_layer
 from quantize.products import FastLinears
+from quantize.rounding import sample_rows
 from quantize.sensitivity import Costs, Sensitivity
+from quantize.trials import PlainRounding
 
 FEWEST_TOKENS = 256
 """An expert that the calibration text reaches less often is also shown tokens that went to others."""
@@ -81,6 +83,19 @@ class RoutedExperts:
         with self._setting("stand_in", lambda name: record):
             yield calls
 
+    @property
+    def column_scales(self) -> list[Tensor]:
+        """The folds that reach the bundle through the experts' weights."""
+        return [mixture.experts.column_scales for mixture in self.mixtures.values()]
+
+    def sketched(self) -> AbstractContextManager[None]:
+        """Meanwhile the experts give a cheap output that changes with whatever their real one would."""
+
+        def sketch(name: str, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+            return x * self.mixtures[name].experts.column_scales * (shares * chosen.cos()).sum(1, keepdim=True)
+
+        return self._setting("stand_in", lambda name: partial(sketch, name))
+
     def calibrate(
         self,
         formats: Mapping[str, Format],
@@ -104,10 +119,8 @@ class RoutedExperts:
         theirs.x.div_(mixture.experts.column_scales.cpu())
         for name, index, expert in self._each():
             theirs.add_output(index, expert, reference.flatten(0, 1))
-            calibration = LayerCalibration(expert)
-            with calibration.observing():
-                _run(expert, ours.x[ours.sample(index)])
-            yield from _stacked(calibration.quantize, formats, name, index)
+            original = partial(mixture.experts.expert, index)
+            yield from _stacked(partial(_calibrate, expert, ours.x[ours.sample(index)], original), formats, name, index)
             ours.add_output(index, expert, stream.flatten(0, 1))
 
     @contextmanager
@@ -176,6 +189,15 @@ def _stacked(
     keys = {f"{matrix}.weight": _key(name, matrix) for matrix in MATRICES}
     for result in quantize({own: formats[key] for own, key in keys.items()}):
         yield replace(result, name=keys[result.name], first_row=index * len(result.matrix.codes))
+
+
+def _calibrate(expert: MLP, x: Tensor, original: Callable[[], MLP], formats: Mapping[str, Format]) -> Iterable[Result]:
+    plain = PlainRounding(expert, formats, partial(_run, expert, x[sample_rows(len(x), FEWEST_TOKENS)]))
+    calibration = LayerCalibration(expert)
+    with calibration.observing():
+        _run(expert, x)
+    results = list(calibration.quantize(formats))
+    return plain.take_over(original()) if plain.is_better() else results
 
 
 def _run(expert: MLP, x: Tensor) -> Tensor:

@@ -75,6 +75,10 @@ class Branch(nn.Module):
         return ()
 
 
+def _readers(branch: nn.Module) -> tuple[nn.Linear, ...]:
+    return tuple(branch.readers()) if isinstance(branch, Branch) else ()
+
+
 class Parallel(Branch):
     """The sum of named branches that read the same input."""
 
@@ -89,7 +93,9 @@ class Parallel(Branch):
         return sum(others, first)
 
     def readers(self) -> tuple[nn.Linear, ...]:
-        return tuple(reader for branch in self.branches for reader in branch.readers())
+        """None if any branch names none, because that one would read a scaled x and not make up for it."""
+        named = [_readers(branch) for branch in self.branches]
+        return sum(named, ()) if all(named) else ()
 
     def input_folds(self) -> tuple[Fold, ...]:
         return tuple(fold for branch in self.branches for fold in branch.input_folds())
@@ -106,7 +112,8 @@ class Residual(nn.Module):
         return x + self.branch(self.norm(x), step)
 
     def scale_groups(self) -> list[ScaleGroup]:
-        return [ScaleGroup(self.branch.readers(), self.folds())]
+        readers = _readers(self.branch)
+        return [ScaleGroup(readers, self.folds())] if readers and isinstance(self.norm, RMSNorm) else []
 
     def folds(self) -> tuple[Fold, ...]:
         return self.norm.folds() + self.branch.input_folds()

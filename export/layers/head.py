@@ -20,11 +20,19 @@ class Head(nn.Module):
         self.restore = parameter(torch.ones_like(norm.weight)) if draft_norm else None
         """Undoes AWQ's scale on the output of either norm, for the draft layer to read."""
 
+    @property
+    def norms(self) -> list[RMSNorm]:
+        """Those whose output the table reads."""
+        return [norm for norm in (self.norm, self.draft_norm) if norm is not None]
+
     def unscaled(self, x: Tensor) -> Tensor:
         """The model's final hidden state, from the last layer's output."""
         return self.norm(x) * self.restore
 
     def folds(self) -> tuple[Fold, ...]:
+        """None with a norm of another kind, which has no known place for a scale."""
+        if not all(isinstance(norm, RMSNorm) for norm in self.norms):
+            return ()
         folds = self.norm.folds() + (Fold(self.embedding_scale),) * self.tied
         if self.draft_norm is not None and self.restore is not None:
             folds += (*self.draft_norm.folds(), Fold(self.restore, -1))

@@ -27,6 +27,8 @@ def cast(t: Tracer, x: Tensor | float, dtype: torch.dtype) -> Tensor:
         x = torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else torch.int64)
     if x.dtype == dtype or not x.is_meta:
         return x.to(dtype) if x.dtype != dtype else x
+    if dtype == torch.bool and not x.is_floating_point() and (maker := t.maker(x)) and maker.op == "Cast":
+        return (x == 0) == 0  # ONNX Runtime 1.24 would merge the two casts, and keep 0.5 from becoming 0
     return t.emit("Cast", x, like=Spec(x.shape, dtype), to=helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)))
 
 

@@ -186,6 +186,7 @@ def test_an_operator_gives_pytorchs_result_or_is_refused(name):
         lambda x: x[:1].expand(len(x), -1),
         lambda x: torch.cat([x, x[0].expand_as(x)], 1),
         lambda x: x.int() < 2.5,
+        lambda x: x.int().bool(),
         lambda x: x.sum(1, dtype=torch.float32),
         lambda x: x.long().cumsum(1, dtype=torch.float32) / 3,
         lambda x: (x > 0).sum(1) * 0.5,

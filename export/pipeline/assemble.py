@@ -14,6 +14,7 @@ from torch import Tensor
 from export.calibration.layerwise import FloatModel, StoredModel
 from export.graphs import write_programs
 from export.pipeline.layout import Layout, Shapes
+from export.pipeline.parity import check_graphs
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import Settings, pick_device
 from export.pipeline.source import Source
@@ -24,6 +25,7 @@ from runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest, Record
 from runtime.bundle.integrity import digest
 from runtime.engine import selftest
 from runtime.errors import DeltaportError
+from runtime.providers.device import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,8 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
         raise DeltaportError(f"another build has changed the work in {workspace.folder}")
     workspace.unstage()
     log.info("Writing the graphs")
-    layout = Layout.of(Shapes.of(definition), journal.formats)
+    shapes = Shapes.of(definition)
+    layout = Layout.of(shapes, journal.formats)
     report: dict[str, JsonValue] = {
         "settings": journal.settings,
         "layer_errors": {name: float(f"{error:.3g}") for name, error in journal.layer_errors.items()},
@@ -74,17 +77,30 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
     )
 
     bundle, device = Bundle(folder, manifest), pick_device(settings.device)
-    loadable = layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * psutil.virtual_memory().total)
-    stored = None if loadable else StoredModel(definition, device, bundle)
-    selftest.record(bundle, None if stored is None else partial(_logits, stored))
+    stored = StoredModel(definition, device, bundle)
+    selftest.record(bundle, partial(_logits, stored))
+    check_graphs(
+        StoredModel(definition, torch.device("cpu"), bundle), Layout.of(shapes, {}), _checked(manifest, settings)
+    )
     workspace.write_manifest(manifest := manifest.model_copy(update={"files": _digests(folder)}))
     if settings.check:
         # A build without calibration is meant to be quick, and so is its check.
         windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
-        check = _check(source, windows, FloatModel(definition, device), stored or bundle)
+        loadable = layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * psutil.virtual_memory().total)
+        check = _check(source, windows, FloatModel(definition, device), bundle if loadable else stored)
         workspace.write_manifest(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
     gc.collect()  # Windows renames no folder in which a file is still mapped
     workspace.publish()
+
+
+def _checked(manifest: Manifest, settings: Settings) -> list[str]:
+    """The programs to run. For a GPU's, a family's own tests and each device's self-test can stand in."""
+    thorough = settings.check or settings.definition is not None
+    return [
+        name
+        for name, program in manifest.programs.items()
+        if program.onnxruntime <= VERSION and (thorough or program.provider == "cpu")
+    ]
 
 
 def _digests(folder: Path) -> dict[str, str]:

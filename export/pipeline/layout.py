@@ -12,6 +12,7 @@ from quantize.formats import Format
 from quantize.layer import quantized_linears
 from quantize.ternary import ternary_format, ternary_linears
 from runtime.bundle import ALIGNMENT, StoredMatrix, StoredTensor
+from runtime.errors import DeltaportError
 
 OUTPUT, EMBEDDING = "output.weight", "embedding.weight"
 SLAB_WEIGHTS = 2**22
@@ -40,7 +41,7 @@ class Shapes:
         stacks: dict[str, tuple[int, int]] = {}
         for part in definition.parts:
             module = definition.load(part, "meta")
-            tensors |= {f"{part}.{key}": tuple(tensor.shape) for key, tensor in module.state_dict().items()}
+            tensors |= {f"{part}.{key}": _shape(f"{part}.{key}", tensor) for key, tensor in module.state_dict().items()}
             ternary, stacked = ternary_linears(module), RoutedExperts(module).stacks()
             for key in [*quantized_linears(module), *ternary, *stacked]:
                 rows, columns = tensors[f"{part}.{key}"]
@@ -51,6 +52,15 @@ class Shapes:
             [OUTPUT] + [EMBEDDING] * (not definition.tied), (definition.table_rows, definition.hidden)
         )
         return cls(tensors | tables, matrices | tables, fixed, stacks)
+
+
+def _shape(name: str, tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.dtype != torch.float32 or not tensor.ndim:
+        raise DeltaportError(
+            f"{name} is {tensor.dtype} of shape {list(tensor.shape)}, but a parameter or a persistent buffer "
+            "must be float32 and have an axis"
+        )
+    return tuple(tensor.shape)
 
 
 @dataclass(frozen=True)

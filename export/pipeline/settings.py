@@ -38,7 +38,7 @@ class Settings(Record):
         "(default: yes, unless --max-size is given and the layer is over a twentieth of the model)",
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="where to calibrate. cuda also means ROCm")
-    check: bool = Field(True, description="measure the finished bundle against the checkpoint")
+    check: bool = Field(True, description="measure the bundle against the checkpoint, and try the GPUs' graphs")
 
     @classmethod
     def parse(cls, **options: Any) -> Self:

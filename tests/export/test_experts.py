@@ -13,7 +13,11 @@ from export.build import build
 from export.calibration.experts import FEWEST_TOKENS, Traffic
 from export.calibration.layerwise import StoredModel, run_layer
 from export.layers import Experts
+from export.pipeline.assemble import assemble
+from export.pipeline.settings import Settings
 from export.pipeline.source import Source
+from export.pipeline.weights import write_weights
+from export.pipeline.workspace import Workspace
 from quantize.corpus import built_in_calibration
 from runtime import Model
 from runtime.bundle import WEIGHTS, Bundle
@@ -46,8 +50,11 @@ def test_calibration_reads_each_expert_once_and_holds_few(tmp_path, tmp_path_fac
         return expert
 
     monkeypatch.setattr(Experts, "expert", watched)
-    build(checkpoint_of("qwen3.5-moe", tmp_path_factory), tmp_path / "bundle", **FAST)
-    assert len(made) == 3 * 40  # two layers and the draft layer
+    source, settings = Source.open(checkpoint_of("qwen3.5-moe", tmp_path_factory)), Settings(calibration_tokens=1024)
+    with Workspace.claim(tmp_path / "bundle") as workspace:
+        key = write_weights(source, settings, workspace)
+        assert len(made) == 3 * 40  # two layers and the draft layer
+        assemble(source, settings, workspace, key)
     assert max(alive) <= 2
 
 

@@ -20,7 +20,7 @@ from runtime.bundle import Bundle
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
     """Runs one sequence (tokens, hidden) on the layer's device. A long one goes in pieces, to bound memory."""
-    device = next(layer.parameters()).device
+    device = next(layer.parameters(), x).device
     step = Step.start(min(len(x), WINDOW), device, context=len(x))
     outputs: list[Tensor] = []
     for piece in x.to(device).split(WINDOW):

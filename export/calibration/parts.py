@@ -108,10 +108,9 @@ class CalibratedParts(PlainParts):
         def probe() -> Tensor:
             return torch.cat([run(window) for window in self._probed])
 
+        stored = [*module.state_dict().values(), *experts.column_scales]
         with experts.sketched():
-            groups = _sound(
-                part, declared_groups(module), [*module.state_dict().values(), *experts.column_scales], probe
-            )
+            groups = _sound(part, declared_groups(module), stored, probe)
         with experts.muted():
             plain = PlainRounding(module, formats, probe)
         calibration = LayerCalibration(module, groups)

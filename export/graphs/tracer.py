@@ -15,6 +15,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from export.graphs.builder import Builder, Node, Value
 from export.graphs.lengths import CONTEXT, TOKENS, holds_length, is_dynamic, length_error
@@ -75,6 +76,8 @@ class Tracer(TorchDispatchMode):
         self.result: Any = None
         """The shape and type of what the operator being lowered returns."""
         self._meanings: dict[int, tuple[Tensor, str | Packed]] = {}
+        self._twins: dict[int, Tensor] = {}
+        """What stands for each stored weight that has data, so that it is not taken for a constant."""
         self.traced: dict[str, Tensor] = {}
         self.ports: dict[str, Port] = {}
 
@@ -113,7 +116,7 @@ class Tracer(TorchDispatchMode):
             return self.input(f"{name}@{first_row}", (len(tensor), *entry.shape[1:]), dtype, port)
 
         if not tensor.is_meta:  # the definition made it up, but calibration may have changed it since
-            torch.utils.swap_tensors(tensor, tensor.to("meta"))
+            tensor = self._twins.setdefault(id(tensor), tensor.to("meta"))
         if (layout := self.matrices.get(name)) is None:
             self._meanings[id(tensor)] = tensor, self.name(stored(name))
             return tensor
@@ -158,6 +161,8 @@ class Tracer(TorchDispatchMode):
         kwargs, name = kwargs or {}, func._schema.name.replace("aten::", "")
         if name == "empty":
             return func(*args, **kwargs)
+        if self._twins:
+            args, kwargs = tree_map_only(Tensor, lambda x: self._twins.get(id(x), x), (args, kwargs))
         values = [*args, *kwargs.values()]
         constant = name in {"new_zeros", "new_ones", "new_full"} or not _any_traced(values)
         if (constant or name not in _TAKE_SIZES) and holds_length(values):

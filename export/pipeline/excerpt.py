@@ -79,6 +79,7 @@ class Excerpt:
             call.commit(kept)
         return torch.from_numpy(np.stack(rows))
 
+    @torch.inference_mode()
     def _model(
         self, tensors: Mapping[str, StoredTensor], matrices: Mapping[str, StoredMatrix], target: Target
     ) -> TracedModel:

@@ -147,6 +147,15 @@ def test_a_layer_of_ones_own_gives_pytorchs_result(checkpoint, tmp_path, forward
     assert divergence(transformers_logits(checkpoint, branch), bundle.folder) < 1e-6
 
 
+def test_layers_may_share_a_buffer_and_have_no_parameters(checkpoint, tmp_path):
+    source = definition("x * self.gain", init="self.register_buffer('gain', GAIN)", base="nn.Module")
+    source += "    ignored = ('.layers.',)\n    def layer(self, index, weights): return Mine(None)\n"
+    source += "GAIN = torch.arange(64.0)"
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint).requires_grad_(False)
+    expected = model.lm_head(model.model.norm(model.model.embed_tokens(torch.tensor(TOKENS)) * torch.arange(64) ** 2))
+    assert divergence(expected, build_own(source, checkpoint, tmp_path, quant="none").folder) < 1e-6
+
+
 IGNORES_COUNT = "step.recur(self, 'last', (1, 64), lambda x, last, count: ops.delay(x, last, None), x)"
 
 

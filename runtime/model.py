@@ -12,9 +12,10 @@ import numpy as np
 from runtime.bundle import Bundle
 from runtime.engine.choice import open_engine
 from runtime.errors import DeltaportError
-from runtime.generation.decoder import Decoder, Generation
+from runtime.generation.decoder import Decoder
 from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampling
+from runtime.generation.work import Generation
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
 from runtime.text.messages import Messages, Tool

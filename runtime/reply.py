@@ -5,8 +5,9 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from threading import Event
 
-from runtime.generation.decoder import Decoder, Generation
+from runtime.generation.decoder import Decoder
 from runtime.generation.sampling import Sampling
+from runtime.generation.work import Generation
 from runtime.text.messages import Message, ToolCall
 from runtime.text.parser import END_THINK, Part, Piece, ReplyParser
 from runtime.text.prompt import Prompt, Tokenizer

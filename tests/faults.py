@@ -10,6 +10,7 @@ def rewrite(file, content):
     file.write_bytes(content)
     manifest = json.loads((file.parent / "manifest.json").read_bytes())
     manifest["files"][file.name] = hashlib.sha256(content).hexdigest()
+    manifest.pop("digest", None)
     (file.parent / "manifest.json").write_text(json.dumps(manifest))
 
 

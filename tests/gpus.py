@@ -9,7 +9,7 @@ from runtime.errors import DeltaportError
 from runtime.providers.device import Wishes
 from runtime.providers.table import PROVIDERS
 
-PROGRAMS = {"dml": ["dml", "dml-plain"], "webgpu": ["webgpu-fused", "webgpu"]}
+PROGRAMS = {"dml": ["dml", "dml-plain"], "webgpu": ["webgpu-fused", "webgpu", "webgpu-plain"]}
 DATA = Path(__file__).parent / "runtime" / "data"
 
 

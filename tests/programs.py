@@ -17,8 +17,13 @@ from runtime.providers.table import PROVIDERS
 from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
 
+LIKELIEST = Sampling(min_p=1)
+"""Picks what greedy decoding would, but is not `repeatable`, and so resumes from any state."""
 
-def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGET, provider=None, fast=False):
+
+def open_program(
+    folder, name, context=1024, speculate=False, budget=STATE_BUDGET, provider=None, fast=False, widest=512
+):
     """With all its widths, however slow the device. `provider` runs it on another one than it was made for.
 
     With `fast`, the device passes for one that is quick enough to leap.
@@ -27,7 +32,7 @@ def open_program(folder, name, context=1024, speculate=False, budget=STATE_BUDGE
     program = bundle.manifest.programs[name]
     if program.onnxruntime > VERSION:
         pytest.skip(f"this version of ONNX Runtime lacks an operator of the program {name}")
-    seconds = {width: (64 + width) * (1e-6 if fast else 1) for width in program.widths}
+    seconds = {width: (64 + width) * (1e-6 if fast else 1) for width in program.widths if width <= widest}
     runner = Runner(PROVIDERS[provider or program.provider](bundle, Wishes()), program, seconds)
     return Decoder(Engine(runner, runner.start(context), []), speculate, budget)
 
@@ -78,7 +83,7 @@ def check_leaps(bundle, program, monkeypatch, **options):
             assert len(plans) > 8 if spoiled else 0 < len(plans) <= 5
     spoiled, stop = {}, next(token for token in expected[11:] if token not in expected[:11])
     reply, _ = (list(decoder.generate(prompt, sampling, 40, stop={stop})) for decoder in (leaping, stepping))
-    follow_up = leaping.generate([*prompt, *reply, 7], Sampling(0), 4)
+    follow_up = leaping.generate([*prompt, *reply, 7], LIKELIEST, 4)
     assert list(follow_up) == list(stepping.generate([*prompt, *reply, 7], Sampling(0), 4))
     assert (reply, follow_up.reused) == (expected[: expected.index(stop)], len(prompt) + len(reply))
 

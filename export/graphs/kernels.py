@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from export.graphs.tracer import TOKENS, Spec, Tracer
+from export.graphs.lengths import TOKENS
+from export.graphs.tracer import Spec, Tracer
 from runtime.errors import DeltaportError
 
 

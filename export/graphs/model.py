@@ -12,9 +12,10 @@ from torch import Tensor
 
 from export.definition import Definition
 from export.graphs import lookahead
+from export.graphs.lengths import TOKENS
 from export.graphs.step import TracedStep
 from export.graphs.target import Target
-from export.graphs.tracer import TOKENS, Tracer
+from export.graphs.tracer import Tracer
 from runtime.bundle import StoredMatrix, StoredTensor
 from runtime.bundle.plan import plan_layout
 from runtime.bundle.ports import CANDIDATES, Next, Port, Signal, State, Tape

@@ -10,10 +10,10 @@ import onnx
 import torch
 
 from export.definition import Definition
+from export.graphs.lengths import TOKENS
 from export.graphs.model import TracedModel
 from export.graphs.target import Target
 from export.graphs.targets import TARGETS
-from export.graphs.tracer import TOKENS
 from runtime.bundle import Graph, Program, Role, StoredMatrix, StoredTensor
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError

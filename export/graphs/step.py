@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from export import ops
 from export.graphs.kernels import first_rows
-from export.graphs.tracer import CONTEXT, Tracer
+from export.graphs.lengths import CONTEXT
+from export.graphs.tracer import Tracer
 from export.step import Recurrence, Step
 from runtime.bundle.ports import DIGIT_BASE, VERIFY_WIDTH, Cache, Feed, Signal, State
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from export.definition import Definition
+from export.graphs.lengths import TOKENS
 from export.graphs.model import TracedModel
 from export.graphs.target import Target
 from export.graphs.targets import TARGETS
-from export.graphs.tracer import TOKENS
 from export.ops.scan import CHUNK
 from export.pipeline.layout import OUTPUT, Layout, within
 from export.step import Step

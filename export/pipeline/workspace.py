@@ -17,6 +17,7 @@ from torch import Tensor
 
 from quantize.formats import Format
 from runtime.bundle import MANIFEST, SELF_TEST, TEMPLATE, TOKENIZER, WEIGHTS, Manifest, Record
+from runtime.bundle.integrity import sealed
 from runtime.bundle.locks import patiently
 from runtime.errors import DeltaportError
 
@@ -96,7 +97,7 @@ class Workspace:
 
     def write_manifest(self, manifest: Manifest) -> None:
         with _durable(self.staged / MANIFEST) as file:
-            file.write(manifest.model_dump_json().encode())
+            file.write(sealed(manifest))
 
     def save(self, name: str, tensor: Tensor) -> None:
         with _durable(self.scratch / f"{name}.npy") as file:

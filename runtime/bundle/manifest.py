@@ -77,6 +77,11 @@ class Program(Record):
     def caches(self) -> dict[str, Cache]:
         return {name: port for name, port in self.ports.items() if isinstance(port, Cache)}
 
+    @property
+    def attends_whole_caches(self) -> bool:
+        """Whether attention reads every row, and masks those that are not in use."""
+        return self.padded and "slots" in self.ports
+
     def graph(self, role: Role, width: int = 1) -> Graph | None:
         return next((graph for graph in self.graphs if graph.role == role and graph.width in (width, None)), None)
 

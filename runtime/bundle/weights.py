@@ -1,10 +1,13 @@
-"""Reads the mapped weights file: rows of the embedding, and whole tensors in the form that a graph takes them."""
+"""Reads the weights file: rows of the embedding, and whole tensors in the form that a graph takes them."""
 
+import os
+import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from runtime.bundle.folder import Bundle
+from runtime.bundle.manifest import WEIGHTS, StoredTensor
 from runtime.bundle.ports import Weight
 
 
@@ -32,20 +35,23 @@ def embedding_name(tensors: Iterable[str]) -> str:
 
 
 class Embedding:
-    """Looks tokens up on the host, so that the table takes no memory on a GPU."""
+    """Looks tokens up in the file, so that the table takes no memory. A map would crash if the file were cut short."""
 
     def __init__(self, bundle: Bundle) -> None:
         manifest = bundle.manifest
         table = embedding_name(manifest.tensors)
         names = [name for name in manifest.tensors if name.startswith(table)]
-        self._parts = {name.removeprefix(table): np.asarray(bundle.tensor(name)) for name in names}
+        self._parts = {name.removeprefix(table): manifest.tensors[name] for name in names}
+        self._bundle, self._file = bundle, bundle.file(WEIGHTS).open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
         self._scale = np.array(bundle.tensor("head.embedding_scale"))
         self._layout = manifest.matrices.get(table)
         self._codes = byte_codes(self._layout.bits if self._layout else 8)
 
     def rows(self, tokens: Sequence[int]) -> np.ndarray:
         """The first layer's input, (tokens, hidden) in float32."""
-        parts = {suffix: table.take(tokens, 0) for suffix, table in self._parts.items()}
+        parts = {suffix: self._read(table, tokens) for suffix, table in self._parts.items()}
+        self._bundle.check(WEIGHTS, os.fstat(self._file.fileno()))
         if self._layout is None:
             return parts[""] * self._scale
         scales = parts[".scales"].astype(np.float32)
@@ -56,3 +62,10 @@ class Embedding:
             values -= 2 ** (self._layout.bits - 1)
         values *= scales[..., None]
         return values.reshape(len(tokens), -1)[:, : len(self._scale)] * self._scale
+
+    def _read(self, table: StoredTensor, tokens: Sequence[int]) -> np.ndarray:
+        rows = np.empty((len(tokens), *table.shape[1:]), table.dtype)
+        for row, token in zip(rows, tokens, strict=True):
+            self._file.seek(table.offset + token * row.nbytes)
+            self._file.readinto(row.data)
+        return rows

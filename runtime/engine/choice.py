@@ -1,9 +1,11 @@
 """Chooses the device and the program to run, and says why."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from runtime.bundle import Bundle
+from runtime.engine import selftest
+from runtime.engine.pace import Costs
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
 from runtime.engine.trial import NO_GRAPHS, Trial, try_device
@@ -29,6 +31,7 @@ class Engine:
     sequence: Sequence
     notes: list[str]
     """What the user must be told about it."""
+    costs: Costs = field(default_factory=Costs)
 
 
 @dataclass(frozen=True, order=True)
@@ -62,6 +65,19 @@ def open_engine(bundle: Bundle, provider: str, context: int | None, wishes: Wish
         return _load(device, try_device(device, trust="success"), context)
     except DeltaportError as error:
         raise DeltaportError(f"cannot use {PROVIDERS[provider].label}: {error}") from error
+
+
+def in_float32(runner: Runner, context: int) -> Engine | None:
+    """A GPU's last program, which is float32 throughout, on the weights that `runner` has loaded."""
+    device, provider = runner.device, runner.program.provider
+    *_, program = (each for each in device.bundle.manifest.programs.values() if each.provider == provider)
+    if program is runner.program or provider == Cpu.provider:
+        return None
+    plain = Runner(device, program)
+    plain.seconds = {width: cost for width, cost in plain.seconds.items() if width <= max(runner.widths)}
+    if not selftest.error(plain, plain.start(selftest.CONTEXT)) <= selftest.TOLERANCE:
+        raise DeltaportError(f"the model overflows float16, and float32 gives wrong logits on {device.adapter.name}")
+    return Engine(plain, plain.start(context), [])
 
 
 def checked_context(bundle: Bundle, context: int | None) -> int:
@@ -127,4 +143,4 @@ def _load(device: Device, trial: Trial, context: int) -> Engine:
         sequence = runner.start(context)
         runner.read(sequence, [0]).scores()  # graphs load on first use, and a model that does not fit should fail here
         runner.rewind(sequence, 0)
-    return Engine(runner, sequence, notes)
+    return Engine(runner, sequence, notes, passed.costs)

@@ -4,6 +4,7 @@ import numpy as np
 
 from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Call, Runner
+from runtime.engine.scores import finite
 from runtime.engine.sequence import Sequence
 
 
@@ -25,7 +26,7 @@ class Drafter:
         """The layer's choice for the token after those it has seen, and about how likely it finds it."""
         if self.runner.program.graph("guess"):
             buffers = self.runner.graphs.run("guess", 1, routes={"hidden": self._row})
-            token, chance = self.runner.device.read(buffers["best"])[0]
+            token, chance = finite(self.runner.device.read(buffers["best"]))[0]
             return int(token), float(chance)
         ids, logits = self.runner.head(1, {"hidden": self._row})[0].best(16)
         return int(ids[0]), float(1 / np.exp(logits - logits[0]).sum())

@@ -10,7 +10,7 @@ import numpy as np
 from runtime.bundle.plan import STEPS, plan_layout
 from runtime.engine.graphs import Inputs, digits
 from runtime.engine.runner import Call, Runner
-from runtime.engine.scores import Scores
+from runtime.engine.scores import Scores, finite
 from runtime.engine.sequence import SIDES, Sequence
 
 
@@ -61,12 +61,12 @@ def leap(runner: Runner, sequence: Sequence, token: int, count: int, sampling: M
         graphs.run("advance", 1, routes=plans[step + 1])
 
     done = _fields(runner.device.read(graphs.named[plans[count]["next_plan"]])[0], layout)
-    picks = done["present"][1:count][::-1].astype(int).tolist()
 
     def logits(step: int) -> np.ndarray:
         return graphs.device.read(graphs.named[f"logits.{step}"])[0]
 
-    log = done["log"].reshape(STEPS, -1)[:count][::-1]
+    log = finite(done["log"].reshape(STEPS, -1)[:count][::-1])
+    picks = done["present"][1:count][::-1].astype(int).tolist()
     rows = [Scores(cache(partial(logits, step)), vocabulary, best) for step, best in enumerate(log)]
     runner.latest = Leap(proxy(runner), sequence, Inputs([token, *picks], slot), 1, (sequence.side, side), rows)
     return runner.latest

@@ -1,8 +1,17 @@
-"""Times a GPU's calls, and finds how wide they may be."""
+"""Times a device's calls, once: how wide they may be, and what guessing costs. No later choice reads a clock."""
 
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 
+import numpy as np
+
+from runtime.bundle import Record
+from runtime.bundle.plan import STEPS
 from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.engine.drafter import Drafter
+from runtime.engine.graphs import Inputs
+from runtime.engine.lookahead import leap
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
 from runtime.providers.errors import DeviceOverloaded, device_errors
@@ -11,6 +20,21 @@ LONGEST_CALL = 0.6
 """In seconds. Windows resets a GPU whose call takes 2, and attention slows calls down as the context fills."""
 SHORT_PROMPT = 64
 """The one width for prompts that is used beside the widest. On DirectML each costs a compilation, and its memory."""
+_GUESSES = 4
+
+
+class Costs(Record):
+    """In plain decoding steps. The defaults stand where nothing was timed."""
+
+    calls: dict[int, float] = {1: 1.0, VERIFY_WIDTH: 4.0}
+    """Of verifying that many tokens."""
+    guess: float = 0.2
+    """Of the draft layer and the head."""
+    leap: float = 1.0
+    """Of a token in a leap."""
+
+    def call(self, width: int) -> float:
+        return float(np.interp(width, list(self.calls), list(self.calls.values())))
 
 
 def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
@@ -39,11 +63,43 @@ def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
 
 
 def time_call(runner: Runner, sequence: Sequence, width: int) -> float:
-    """The least of several runs. The first compiles and records, and a short call is cheap to repeat."""
-    tokens, times = [index % runner.device.bundle.manifest.vocabulary for index in range(width)], list[float]()
+    tokens = _tokens(runner, width)
+    return _least_time(runner, sequence, lambda: runner.read(sequence, tokens).scores())
+
+
+def measure_costs(runner: Runner, sequence: Sequence) -> Costs:
+    def step(width: int) -> None:
+        call = runner.forward(sequence, Inputs(_tokens(runner, width), 0))
+        for scores in call.all_scores():
+            scores.best(1)
+        call.commit(max(1, width - 1))
+
+    def guesses(drafter: Drafter) -> None:
+        drafter.follow(runner.read(sequence, [0]), 0)
+        for _ in range(_GUESSES):
+            drafter.follow_guess(drafter.guess()[0])
+
+    program, time = runner.program, partial(_least_time, runner, sequence)
+    widths = [width for width in runner.widths if width <= VERIFY_WIDTH] if program.padded else [1, 2, 4, VERIFY_WIDTH]
+    seconds = {width: time(partial(step, width)) for width in widths}
+    costs = Costs(calls={width: max(1, each / seconds[1]) for width, each in seconds.items()}).model_dump()
+    if program.graph("draft"):
+        costs["guess"] = max(0, time(partial(guesses, Drafter(runner, sequence))) / seconds[1] - 1) / _GUESSES
+    if runner.leaps:
+        costs["leap"] = min(1, time(lambda: leap(runner, sequence, 0, STEPS // 2, {})) / (STEPS // 2) / seconds[1])
+    return Costs(**costs)
+
+
+def _tokens(runner: Runner, count: int) -> list[int]:
+    return [index % runner.device.bundle.manifest.vocabulary for index in range(count)]
+
+
+def _least_time(runner: Runner, sequence: Sequence, work: Callable[[], object]) -> float:
+    """Of several runs from an empty state. The first compiles and records, and short work is cheap to repeat."""
+    times = list[float]()
     while len(times) < 2 or (len(times) < 12 and sum(times[1:]) < 0.2):
         runner.rewind(sequence, 0)
         began = perf_counter()
-        runner.read(sequence, tokens).scores()
+        work()
         times.append(perf_counter() - began)
     return min(times)

@@ -1,7 +1,7 @@
 """Runs a model over a sequence, one call at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from weakref import proxy
@@ -12,7 +12,7 @@ from runtime.bundle import Program
 from runtime.bundle.ports import VERIFY_WIDTH, Feed
 from runtime.bundle.weights import Embedding
 from runtime.engine.graphs import Graphs, Inputs, digits
-from runtime.engine.scores import Scores
+from runtime.engine.scores import Scores, finite
 from runtime.engine.sequence import Sequence
 from runtime.providers.device import Device
 
@@ -88,10 +88,21 @@ class Runner:
     def start(self, context: int) -> Sequence:
         return Sequence(self.device, self.program, context)
 
-    def span(self, sequence: Sequence, tokens: int) -> int:
+    def cut(self, sequence: Sequence, start: int, end: int, pauses: Iterable[int] = ()) -> Iterator[int]:
+        """Where each call ends that reads from `start` to `end`. One ends at each of `pauses` in between."""
+        for pause in sorted({end, *(pause for pause in pauses if pause < end)}):
+            while start < pause:
+                start += self._span(sequence, start, pause - start)
+                yield start
+
+    def _span(self, sequence: Sequence, start: int, tokens: int) -> int:
         """How many of `tokens` the next call should read, by the width that would be soonest done with them all."""
-        room = sequence.context + sequence.spare - len(sequence)
-        widths = [width for width in self.widths if width <= room or not self.program.padded]
+
+        def fits(width: int) -> bool:
+            """Padding never makes the caches grow."""
+            return start + width <= sequence.capacity_for(start + min(width, tokens)) + sequence.spare
+
+        widths = [width for width in self.widths if fits(width) or not self.program.padded]
         if tokens >= widths[-1]:
             return widths[-1]
         return min(tokens, min(widths, key=lambda width: math.ceil(tokens / width) * self.seconds[width]))
@@ -136,7 +147,7 @@ class Runner:
     def head(self, width: int, routes: dict[str, str]) -> list[Scores]:
         buffers = self.graphs.run("head", width, routes=routes)
         logits = cache(partial(self.device.read, buffers["logits"]))
-        best = self.device.read(buffers["candidates"]) if "candidates" in buffers else [None] * width
+        best = finite(self.device.read(buffers["candidates"])) if "candidates" in buffers else [None] * width
         return [Scores(partial(lambda row: logits()[row], row), self._vocabulary, best[row]) for row in range(width)]
 
     def can_rewind(self, sequence: Sequence, length: int) -> bool:

@@ -5,6 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from runtime.errors import DeltaportError
+
+
+class NotFinite(DeltaportError):
+    def __init__(self) -> None:
+        super().__init__("the model computed NaN or infinite logits. Check it with python -m runtime.doctor")
+
+
+def finite(array: np.ndarray) -> np.ndarray:
+    """What a GPU gave. An activation that overflowed anywhere in the model shows here."""
+    if not np.isfinite(array).all():
+        raise NotFinite
+    return array
+
 
 @dataclass(frozen=True)
 class Scores:

@@ -14,9 +14,6 @@ from runtime.engine.runner import Runner
 from runtime.engine.scores import Scores, largest
 from runtime.engine.sequence import Sequence
 from runtime.errors import DeltaportError, describe
-from runtime.providers.cpu import Cpu
-from runtime.providers.device import Wishes
-from runtime.providers.errors import device_errors
 
 TOLERANCE = 0.2
 """Of the relative error. Float16 and int8 arithmetic stay under 0.06, and a broken kernel gives about 1."""
@@ -36,12 +33,12 @@ class Expected(Record):
     logits: list[list[float]]
 
 
-def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray] | None = None) -> None:
-    """Stores the logits of the bundle's most exact program, or those that `compute(tokens, positions)` gives."""
+def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray]) -> None:
+    """Stores the logits that `compute(tokens, positions)` gives."""
     vocabulary = bundle.manifest.vocabulary
     words = Tokenizer.from_str((bundle.folder / TOKENIZER).read_text("utf-8")).encode(_TEXT).ids
     tokens = np.resize(words, _POSITIONS[-1] + 1).tolist()
-    logits = compute(tokens, _POSITIONS) if compute else _exact_logits(bundle, tokens)
+    logits = compute(tokens, _POSITIONS)
     if not np.isfinite(logits).all():
         raise DeltaportError("the built model computes NaN or infinite logits")
     spread = np.linspace(0, vocabulary - 1, _PROBES, dtype=int)
@@ -53,7 +50,7 @@ def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray]
 
 def error(runner: Runner, sequence: Sequence) -> float:
     """The relative error of the logits, at the worst of the runner's widths. `sequence` needs `CONTEXT`."""
-    path = runner.device.bundle.folder / SELF_TEST
+    path = runner.device.bundle.file(SELF_TEST)
     try:
         expected = Expected.model_validate_json(path.read_bytes())
     except ValidationError as invalid:
@@ -105,15 +102,3 @@ def _candidates_agree(scores: Scores) -> bool:
     if len(np.intersect1d(ids, np.arange(len(logits)))) != len(ids):
         return False
     return all(np.allclose(values, logits[some]) for some in (ids.astype(int), largest(logits, len(ids))))
-
-
-def _exact_logits(bundle: Bundle, tokens: list[int]) -> np.ndarray:
-    device, rows = Cpu(bundle, Wishes()), []
-    with device_errors():
-        runner = Runner(device, [*device.programs.values()][-1])
-        sequence = runner.start(len(tokens))
-        for position in _POSITIONS:
-            while (missing := position + 1 - len(sequence)) > 0:
-                call = runner.read(sequence, tokens[len(sequence) :][: runner.span(sequence, missing)])
-            rows.append(call.scores().fetch().copy())
-    return np.stack(rows)

@@ -1,5 +1,7 @@
 """What a model has read of one text: its keys, and the states and caches that they led to."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Mapping
 
 import numpy as np
@@ -25,6 +27,8 @@ class Sequence:
         self.device, self.program, self.context = device, program, context
         self.keys: list[int] = []
         """What identifies each row that the caches hold. For a token, that is its id."""
+        self.cuts: list[int] = []
+        """Where each call ended, as far as all were whole calls over a prompt. Other cuts would round differently."""
         self.settled = True
         """Whether the recurrent states, too, stand at the end of `keys`. An interrupted change leaves it False."""
         self.side = 0
@@ -67,17 +71,25 @@ class Sequence:
         """Comes before any change to the states, or to the caches after their first `kept` rows."""
         self.settled = False
         del self.keys[kept:]
+        del self.cuts[bisect_right(self.cuts, kept) :]
 
     def settle(self, keys: list[int], side: int) -> None:
         """Ends a change, after which the states on `side` have also read `keys`."""
         self.keys += keys
         self.side, self.settled = side, True
 
-    def reserve(self, needed: int, shrink: bool = False) -> None:
-        """Makes room in the caches for `needed` tokens."""
-        capacity = min(self.context, max(FIRST_CAPACITY, 1 << (needed - 1).bit_length()))
-        resizes = capacity > self.capacity or (shrink and 4 * capacity <= self.capacity)
-        if not resizes or not (layout := self._cache_layout):
+    def cut(self, start: int) -> None:
+        """Notes that one whole call over a prompt has read all from `start` on."""
+        if start == (self.cuts[-1] if self.cuts else 0):
+            self.cuts.append(len(self))
+
+    def capacity_for(self, needed: int) -> int:
+        return min(self.context, max(FIRST_CAPACITY, 1 << (needed - 1).bit_length()))
+
+    def reserve(self, needed: int, slack: float = math.inf) -> None:
+        """Makes room in the caches for `needed` tokens. They shrink if they have over `slack` times that room."""
+        capacity = self.capacity_for(needed)
+        if capacity <= self.capacity <= slack * capacity or not (layout := self._cache_layout):
             return
         rows = capacity + self.spare
         caches = {name: self._zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
@@ -85,6 +97,11 @@ class Sequence:
             self.device.write(buffer, self.device.read(self._caches[name])[:, :, : len(self)])
         caches[SLOTS] = self.device.allocate(np.arange(rows, dtype=np.int32))
         self.calls, self._caches, self.capacity = {}, caches, capacity  # last, so that a failure above loses nothing
+
+    def wipe(self) -> None:
+        self.unsettle(0)
+        for name in self._cache_layout:
+            self.device.write(buffer := self._caches[name], np.zeros(buffer.shape, buffer.dtype))
 
     def states(self) -> Arrays:
         return {name: self.device.read(self.buffer(name, self.side)).copy() for name in self._states}

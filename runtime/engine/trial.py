@@ -12,6 +12,7 @@ import runtime
 from runtime.bundle import Bundle, Record
 from runtime.engine import pace, selftest
 from runtime.engine.runner import Runner
+from runtime.engine.scores import NotFinite
 from runtime.errors import DeltaportError
 from runtime.providers.cpu import Cpu
 from runtime.providers.device import Device, Wishes
@@ -21,6 +22,8 @@ from runtime.receipts import recall, remember
 
 PATIENCE = 900
 """Seconds, after which a trial in another process counts as hung."""
+_BUSY = 2
+"""A GPU that was this many times slower in an earlier trial was busy then."""
 NO_GRAPHS = "the bundle has no graphs for it. Build it again to get them"
 
 
@@ -31,6 +34,7 @@ class Attempt(Record):
     """The self-test's, if it came to a finite one."""
     seconds: dict[int, float] = {}
     """The widths to use on a GPU, with the time of a call."""
+    costs: pace.Costs = pace.Costs()
 
 
 class Trial(Record):
@@ -39,6 +43,13 @@ class Trial(Record):
     """Why the device cannot be used. If None, the last attempt succeeded."""
     lasting: bool = True
     """Whether the same would happen again."""
+
+    def confirms(self, earlier: "Trial") -> bool:
+        """Then the earlier one stands, because other times would cut calls elsewhere, and so change replies."""
+        if self.fault or earlier.fault:
+            return False
+        new, old = self.attempts[-1], earlier.attempts[-1]
+        return new.program == old.program and old.seconds.get(1, 0) <= _BUSY * new.seconds.get(1, 0)
 
 
 def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> Trial:
@@ -49,11 +60,11 @@ def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> T
     if not device.programs:
         return Trial(fault=NO_GRAPHS)
     identity = [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
-    known = None if trust == "nothing" else recall(Trial, identity)
-    if known and (trust == "all" or not known.fault):
+    known = recall(Trial, identity)
+    if known and (trust == "all" or (trust == "success" and not known.fault)):
         return known
     trial = _try_here(device) if isinstance(device, Cpu) else _try_apart(device)
-    if trial.lasting:
+    if trial.lasting and not (known and trial.confirms(known)):
         remember(trial, identity)
     return trial
 
@@ -103,12 +114,16 @@ def _attempt(device: Device, name: str) -> Attempt:
             seconds = pace.measure(runner, sequence) if program.padded else {}
             runner.seconds = seconds or runner.seconds
             error = selftest.error(runner, sequence)
+            times = error <= selftest.TOLERANCE and program.speculates
+            costs = pace.measure_costs(runner, sequence) if times else pace.Costs()
     except DeviceOverloaded:
         raise  # plainer graphs need no less
+    except NotFinite:
+        return Attempt(program=name, fault=f"the graphs {name!r} compute NaN or infinite logits")
     except DeviceError as failure:
         return Attempt(program=name, fault=f"the graphs {name!r} fail: {failure}")
     if error <= selftest.TOLERANCE:
-        return Attempt(program=name, error=error, seconds=seconds)
+        return Attempt(program=name, error=error, seconds=seconds, costs=costs)
     fault = f"the graphs {name!r} compute wrong logits on {device.adapter.name}"
     return Attempt(program=name, fault=fault, error=error if error < float("inf") else None)
 

@@ -1,65 +1,34 @@
 """A loaded model at the level of token ids: it checks a request, resumes from a prefix and runs the loop."""
 
+import logging
 import threading
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from inspect import GEN_CLOSED, getgeneratorstate
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from runtime.bundle.plan import STEPS
-from runtime.engine.choice import Engine
+from runtime.engine.choice import Engine, in_float32
 from runtime.engine.drafter import Drafter
 from runtime.engine.runner import Call
-from runtime.engine.scores import Scores
+from runtime.engine.scores import NotFinite
 from runtime.engine.sequence import Arrays
 from runtime.errors import DeltaportError
 from runtime.generation.loop import Pick, prefill, run_ahead, step
 from runtime.generation.prefixes import PrefixCache
 from runtime.generation.sampling import Processor, RepetitionPenalty, Sampler, Sampling
 from runtime.generation.speculation import Speculator
+from runtime.generation.work import Generation, Work
 from runtime.providers.errors import device_errors
+
+logger = logging.getLogger(__name__)
 
 LOGITS_AT_ONCE = 64
 """Rows in a block of `stream_logits`."""
 
 T = TypeVar("T")
-
-
-class _Work(Iterator[T]):
-    """Work that has the engine to itself until it ends, or until a newer call displaces it."""
-
-    def __init__(self, steps: Generator[T]) -> None:
-        self._steps, self._displaced = steps, False
-
-    def __next__(self) -> T:
-        if self._displaced:
-            raise DeltaportError("a newer call took over the model, which works on one sequence at a time")
-        with device_errors():
-            return next(self._steps)
-
-    def close(self) -> None:
-        with device_errors():
-            self._steps.close()
-
-    def displace(self) -> None:
-        self._displaced = getgeneratorstate(self._steps) != GEN_CLOSED
-        self.close()
-
-
-class Generation(_Work[int]):
-    """The tokens of one reply, without its stop token."""
-
-    reused = 0
-    """Tokens of the prompt that were not read again."""
-    finish: Literal["stop", "length", "context"] | None = None
-    scores: Scores | None = None
-    """What the latest token was sampled from, until the next one is asked for."""
-    verifications = 0
-    """Calls that verified guesses."""
-    guessed = 0
-    """Guesses that those calls accepted."""
 
 
 class Decoder:
@@ -72,20 +41,26 @@ class Decoder:
         self.prefixes = PrefixCache(self.runner, self.sequence, state_budget)
         speculates = speculate and program.speculates
         self.drafter = Drafter(self.runner, self.sequence) if speculates and program.graph("draft") else None
-        self.speculator = Speculator(self.runner, self.drafter) if speculates else None
+        self.speculator = Speculator(self.runner, self.drafter, engine.costs) if speculates else None
         self._manifest, self._origin = device.bundle.manifest, np.frombuffer(program.fingerprint.encode(), np.uint8)
-        self._current: _Work[Any] | None = None
+        self._current: Work[Any] | None = None
+        self._cuts: list[int] | None = None
+        """Those of the latest prompt, if its reply is repeatable."""
 
     def stream_logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """Float32 logits from an empty state, in blocks of rows."""
-        prompt = self._checked(tokens, self.context)
+        prompt, done = self._checked(tokens, self.context), 0
 
-        def blocks() -> Generator[np.ndarray]:
-            self._resume([], len(prompt))
-            for call in prefill(self.runner, self.sequence, prompt, range(0, len(prompt), LOGITS_AT_ONCE)):
-                yield np.stack([scores.fetch() for scores in call.all_scores()])
+        def blocks(decoder: Decoder) -> Iterator[np.ndarray]:
+            nonlocal done
+            decoder._resume([], len(prompt))
+            pauses = [done, *range(0, len(prompt), LOGITS_AT_ONCE)]
+            for call in prefill(decoder.runner, decoder.sequence, prompt, pauses):
+                if len(decoder.sequence) > done:
+                    yield np.stack([scores.fetch() for scores in call.all_scores()])
+                    done = len(decoder.sequence)
 
-        work = _Work(blocks())
+        work = Work(self._in_range(blocks))
         self._hand_to(work)
         return work
 
@@ -101,38 +76,30 @@ class Decoder:
         processors: Iterable[Processor] = (),
     ) -> Generation:
         """Continues `tokens`. The state is kept at each prefix length in `marks`, for later calls to resume from."""
-        prompt = self._checked(tokens, self.context - 1)
+        text = self._checked(tokens, self.context - 1)
         if max_tokens is not None and max_tokens < 0:
             raise DeltaportError(f"max_tokens must be 0 or more, not {max_tokens}")
-        room, cancelled = self.context - len(prompt), (cancel or threading.Event()).is_set
-        limit = room if max_tokens is None else min(max_tokens, room)
+        start, cancelled = len(text), (cancel or threading.Event()).is_set
+        end = self.context if max_tokens is None else min(start + max_tokens, self.context)
         if sampling.repetition_penalty != 1:
-            processors = [
-                RepetitionPenalty(sampling.repetition_penalty, self._manifest.table_rows, prompt),
-                *processors,
-            ]
+            processors = [RepetitionPenalty(sampling.repetition_penalty, self._manifest.table_rows, text), *processors]
         sampler = Sampler(sampling, self._manifest.vocabulary, presence, processors)
 
-        def reply() -> Generator[int]:
-            generation.reused = self._resume(prompt[:-1], len(prompt))
-            for call in prefill(self.runner, self.sequence, prompt, marks):
-                if len(self.sequence) in marks:
-                    self.prefixes.mark()
-                if cancelled():
-                    return
-                if self.drafter and len(self.sequence) < len(prompt):
-                    self.drafter.follow(call, prompt[len(self.sequence)])
-            for pick in islice(self._decode(call, sampler, stop, limit, generation), limit):
+        def reply(decoder: Decoder) -> Iterator[int]:
+            if (call := decoder._read(text, marks, sampling.repeatable, cancelled, generation)) is None:
+                return
+            for pick in islice(decoder._decode(call, sampler, stop, end, generation), end - len(text)):
                 if pick.token in stop:
                     generation.finish = "stop"
                     return
                 generation.scores = pick.scores
+                text.append(pick.token)
                 yield pick.token
                 if cancelled():
                     return
-            generation.finish = "length" if limit == max_tokens else "context"
+            generation.finish = "length" if end - start == max_tokens else "context"
 
-        generation = Generation(reply())
+        generation = Generation(self._in_range(reply))
         self._hand_to(generation)
         return generation
 
@@ -140,42 +107,90 @@ class Decoder:
         """Arrays with which `import_state` lets a later process resume within `tokens`. May be empty."""
         self._hand_to(None)
         with device_errors():
-            arrays = self.prefixes.export(list(tokens))
-        return arrays | {"origin": self._origin} if arrays else {}
+            arrays = self.prefixes.export(list(tokens), self._cuts)
+        return arrays | {"origin": self._origin, "drafted": np.array(self.drafter is not None)} if arrays else {}
 
     def import_state(self, arrays: Mapping[str, np.ndarray]) -> bool:
         """Returns False, and changes nothing, if the arrays come from another bundle or another program."""
+        if self.drafter and not np.all(arrays.get("drafted", False)):  # it would guess otherwise than from a cold start
+            arrays = {name: array for name, array in arrays.items() if name != "cuts"}
         return np.array_equal(arrays.get("origin", ()), self._origin) and self.prefixes.adopt(arrays)
 
-    def _resume(self, keys: list[int], needed: int) -> int:
-        reused = self.prefixes.resume(keys)
-        self.sequence.reserve(needed, shrink=True)
+    def _in_range(self, work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
+        """If the model's activations overflow float16, `work` is called again, to go on in float32."""
+        try:
+            yield from work(self)
+        except NotFinite:
+            self.prefixes.discard()
+            if self._float32 is None:
+                raise
+            yield from self._float32._in_range(work)
+
+    @cached_property
+    def _float32(self) -> "Decoder | None":
+        if (engine := in_float32(self.runner, self.context)) is None:
+            return None
+        self.notes.append("Some text takes this model past the range of float16. Slower float32 graphs read that text.")
+        logger.warning(self.notes[-1])
+        return Decoder(engine, False, self.prefixes.budget)
+
+    def _resume(self, keys: list[int], needed: int, cuts: list[int] | None = None) -> int:
+        reused = self.prefixes.resume(keys, cuts)
+        if cuts is not None and self.runner.program.attends_whole_caches:  # their size then shapes the rounding, too
+            self.sequence.reserve(next(end for end in (*cuts, needed) if end > reused), slack=1)
+        else:
+            self.sequence.reserve(needed, slack=3)
         return reused
 
+    def _read(
+        self,
+        prompt: list[int],
+        marks: Collection[int],
+        repeatable: bool,
+        cancelled: Callable[[], bool],
+        report: Generation,
+    ) -> Call | None:
+        """Returns the call that read the last token, unless it is cancelled.
+
+        Where calls end changes their rounding. So a `repeatable` prompt is cut by its own tokens alone, at the end of
+        each message, and resumes only from a state that was reached through the same cuts.
+        """
+        runner, sequence, pauses, self._cuts = self.runner, self.sequence, marks, None
+        if repeatable:
+            pauses = (np.flatnonzero(np.isin(prompt, self._manifest.chat.stop_tokens)) + 1).tolist() or marks
+            self._cuts = cuts = list(runner.cut(sequence, 0, len(prompt), pauses))[:-1]
+            marks = {max((cut for cut in cuts if cut <= mark), default=0) for mark in (*marks, len(prompt))}
+        report.reused = self._resume(prompt[:-1], len(prompt), self._cuts)
+        for call in prefill(runner, sequence, prompt, pauses):
+            if len(sequence) < len(prompt):
+                if self.drafter:  # not with the true next token, as another prompt may resume here with its own
+                    self.drafter.follow(call, sequence.keys[-1])
+                sequence.cut(call.inputs.slot)
+            if len(sequence) in marks:
+                self.prefixes.mark()
+            if cancelled():
+                return None
+        return call
+
     def _decode(
-        self, call: Call, sampler: Sampler, stop: Collection[int], limit: int, report: Generation
+        self, call: Call, sampler: Sampler, stop: Collection[int], end: int, report: Generation
     ) -> Iterator[Pick]:
-        """Yields what follows the prompt's last `call`, without end. No guess reaches past the first `limit`."""
-        runner, sequence, start = self.runner, self.sequence, len(self.sequence)
-        end = start + limit
-        # Quantized kernels round a little differently in wider calls, and which calls are wide depends on the clock.
-        repeatable = self._manifest.matrices and sampler.sampling.temperature and sampler.sampling.seed is not None
+        """Yields what follows the prompt's last `call`, without end. No guess reaches past the length `end`."""
+        runner, sequence, speculator, start = self.runner, self.sequence, self.speculator, len(self.sequence)
         leaps = runner.leaps and sampler.predictable
-        if speculator := None if repeatable else self.speculator:
+        if speculator:
             speculator.start(sequence.keys, leaps)
         scores = call.scores()
         picks = [Pick(sampler.pick(scores), scores)]
         while True:
             yield from picks
             new = [pick.token for pick in picks]
-            room = min(end - 1, sequence.capacity or end) - len(sequence) - 1
+            room = min(end - 1, sequence.capacity_for(len(sequence) + 1)) - len(sequence) - 1
             guesses = speculator.propose(call, new, room) if speculator else []
             if leaps and room > 0 and not guesses and not (speculator and speculator.drafting):
                 # What a leap decodes past the end of a reply is lost, so a short reply takes shorter ones.
                 count = min(1 + room, STEPS if len(sequence) - start >= STEPS else STEPS // 2)
                 call, picks = run_ahead(runner, sequence, new[-1], count, sampler, stop)
-                if speculator:
-                    speculator.observe_leap(len(picks))
                 continue
             call, picks = step(runner, sequence, new[-1], guesses, sampler, stop)
             report.verifications += bool(guesses)
@@ -198,7 +213,7 @@ class Decoder:
             )
         return ids.tolist()
 
-    def _hand_to(self, work: _Work[Any] | None) -> None:
+    def _hand_to(self, work: Work[Any] | None) -> None:
         previous, self._current = self._current, work
         if previous:
             previous.displace()

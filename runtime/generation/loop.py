@@ -20,9 +20,8 @@ class Pick:
 
 def prefill(runner: Runner, sequence: Sequence, prompt: list[int], pauses: Collection[int]) -> Iterator[Call]:
     """Reads what the sequence lacks of `prompt`, and yields each call. One ends at each length in `pauses`."""
-    while (start := len(sequence)) < len(prompt):
-        end = min([len(prompt), *(pause for pause in pauses if pause > start)])
-        yield runner.read(sequence, prompt[start : start + runner.span(sequence, end - start)])
+    for end in runner.cut(sequence, len(sequence), len(prompt), pauses):
+        yield runner.read(sequence, prompt[len(sequence) : end])
 
 
 def step(

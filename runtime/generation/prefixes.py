@@ -15,6 +15,7 @@ MAX_SNAPSHOTS = 64
 @dataclass(eq=False)
 class Snapshot:
     keys: np.ndarray
+    cuts: list[int]
     states: Arrays
     caches: Arrays | None = None
     """None while the sequence's own caches still hold these rows."""
@@ -27,40 +28,54 @@ class PrefixCache:
         self.runner, self.sequence, self.budget = runner, sequence, budget
         self.snapshots: list[Snapshot] = []
 
-    def resume(self, keys: list[int]) -> int:
-        """Puts the sequence at the longest known prefix of `keys`, and returns its length."""
-        wanted = np.array(keys, np.int64)
-        shared = _common(np.array(self.sequence.keys, np.int64), wanted)
-        length, best = shared if self.runner.can_rewind(self.sequence, shared) else 0, None
+    def resume(self, keys: list[int], cuts: list[int] | None = None) -> int:
+        """Puts the sequence at the longest known prefix of `keys`, and returns its length.
+
+        With `cuts`, only a prefix counts that was read in calls that ended there. It is then the same to the last bit.
+        """
+        sequence, wanted = self.sequence, np.array(keys, np.int64)
+        shared = _shared(sequence, wanted, cuts)
+        length, best = shared if self.runner.can_rewind(sequence, shared) else 0, None
         for snapshot in self.snapshots:
-            if (usable := self._usable(snapshot, wanted)) > length:
+            usable = _shared(snapshot, wanted, cuts)
+            # Attention caches can be cut anywhere, but a recurrent state serves only at the end of what it has read.
+            if usable > length and (usable == len(snapshot.keys) or not sequence.recurrent):
                 length, best = usable, snapshot
+        if best is not None and best.caches is not None:  # only rows that equal its own can stay
+            shared = _shared(sequence, wanted, best.cuts)
         self._evacuate(kept := min(length, shared))
         if best is None:
-            self.runner.rewind(self.sequence, length)
+            self.runner.rewind(sequence, length)
         else:
             self.snapshots.sort(key=lambda snapshot: snapshot is best)
             caches = {name: rows[:, :, :length] for name, rows in (best.caches or {}).items() if kept < length}
-            self.runner.restore(self.sequence, keys[:length], kept, best.states | caches)
+            self.runner.restore(sequence, keys[:length], kept, best.states | caches)
+            sequence.cuts = [cut for cut in best.cuts if cut <= length]
         self._trim()
         return length
 
     def mark(self) -> None:
         """Takes a snapshot of where the sequence stands."""
-        keys = np.array(self.sequence.keys, np.int64)
-        if self.budget and not any(np.array_equal(keys, snapshot.keys) for snapshot in self.snapshots):
-            self.snapshots.append(Snapshot(keys, self.sequence.states()))
+        keys, cuts = np.array(self.sequence.keys, np.int64), list(self.sequence.cuts)
+        if self.budget and not any(cuts == s.cuts and np.array_equal(keys, s.keys) for s in self.snapshots):
+            self.snapshots.append(Snapshot(keys, cuts, self.sequence.states()))
             self._trim()
 
     def clear(self) -> None:
         self.snapshots = []
         self.sequence.unsettle(0)
 
-    def export(self, keys: list[int]) -> Arrays:
+    def discard(self) -> None:
+        """Forgets the sequence and all that rests on its rows, and wipes them: a NaN would survive masking."""
+        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.caches is not None]
+        self.sequence.wipe()
+
+    def export(self, keys: list[int], cuts: list[int] | None = None) -> Arrays:
         """The state that saves most of the work of reading `keys`, as named arrays. Empty if none saves any."""
-        if not (length := self.resume(keys)):
+        if not (length := self.resume(keys, cuts)):
             return {}
-        return {"tokens": np.array(keys[:length], np.int64), **self.sequence.states(), **self.sequence.caches()}
+        read = {"tokens": np.array(keys[:length], np.int64), "cuts": np.array(self.sequence.cuts, np.int64)}
+        return read | self.sequence.states() | self.sequence.caches()
 
     def adopt(self, arrays: Mapping[str, np.ndarray]) -> bool:
         """Takes back what `export` gave, if it has the shapes of this program."""
@@ -73,13 +88,8 @@ class PrefixCache:
             if (found.shape, found.dtype) != (shape, dtype) or not np.isfinite(found).all():
                 return False
         states, caches = ({name: arrays[name] for name in names} for names in (program.states, program.caches))
-        self.snapshots.append(Snapshot(keys, states, caches))
+        self.snapshots.append(Snapshot(keys, arrays.get("cuts", keys[:0]).ravel().tolist(), states, caches))
         return True
-
-    def _usable(self, snapshot: Snapshot, wanted: np.ndarray) -> int:
-        """Attention caches can be cut anywhere, but a recurrent state serves only at the end of what it has read."""
-        common = _common(snapshot.keys, wanted)
-        return common if common == len(snapshot.keys) or not self.sequence.recurrent else 0
 
     def _evacuate(self, kept: int) -> None:
         """Copies the caches to the host for the snapshots that need more than their first `kept` rows."""
@@ -100,7 +110,15 @@ class PrefixCache:
             del self.snapshots[0]
 
 
-def _common(first: np.ndarray, second: np.ndarray) -> int:
+def _shared(known: Sequence | Snapshot, keys: np.ndarray, cuts: list[int] | None) -> int:
+    """The length of the common prefix. With `cuts`, of as many whole calls in it as ended at the same places."""
+    length = _common(known.keys, keys)
+    if cuts is None:
+        return length
+    return max((cut for cut in cuts[: _common(known.cuts, cuts)] if cut <= length), default=0)
+
+
+def _common(first: np.ndarray | list[int], second: np.ndarray | list[int]) -> int:
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length

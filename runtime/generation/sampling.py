@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from runtime.bundle.ports import CANDIDATES
-from runtime.engine.scores import Scores, largest
+from runtime.engine.scores import NotFinite, Scores, largest
 from runtime.errors import DeltaportError
 
 
@@ -27,6 +27,11 @@ class Sampling:
     seed: int | None = None
     repetition_penalty: float = 1.0
     """Divides the positive logits, and multiplies the negative ones, of each token in the prompt or the reply."""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether the caller may expect the same reply again."""
+        return self.temperature == 0 or self.top_k == 1 or self.seed is not None
 
     def __post_init__(self) -> None:
         for name, valid, allowed in (
@@ -119,7 +124,7 @@ class Sampler:
         settings = self.sampling
         ids, logits = self._top_k(scores, self._k)
         if not np.isfinite(peak := logits.max()):
-            raise DeltaportError("the model computed NaN or infinite logits. Check it with python -m runtime.doctor")
+            raise NotFinite
         weights = np.exp((logits - peak) / np.float64(settings.temperature or 1))
         if settings.top_p < 1:
             total = weights.sum()

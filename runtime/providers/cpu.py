@@ -3,14 +3,17 @@
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnxruntime as ort
 import psutil
 
-from runtime.bundle import Bundle, Graph, Program
+from runtime.bundle import WEIGHTS, Bundle, Graph, Program
 from runtime.providers.adapters import Adapter
 from runtime.providers.device import Buffer, Device, Wishes
+
+_SMALL = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +37,21 @@ class Cpu(Device):
             options.intra_op_num_threads = self.wishes.threads or 0
             # In the order of tracing. The default order leaves states for last, and holds their inputs until then.
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+            for name, value in self._unpacked.items():
+                options.add_initializer(name, value)
+            self.bundle.file(WEIGHTS)  # which the graph refers to
             # Each session has its own threads, which must not spin while another session works.
             config = {"session.force_spinning_stop": 1}
             self._sessions[graph.file] = self._open(graph.file, options, ["CPUExecutionProvider"], **config)
         return self._sessions[graph.file]
+
+    @cached_property
+    def _unpacked(self) -> dict[str, ort.OrtValue]:
+        """ONNX Runtime copies the matrices as it repacks them. It would map the rest, and crash on a changed file."""
+        tensors = self.bundle.manifest.tensors.items()
+        names = [name for name, tensor in tensors if name.endswith(".zeros") and len(tensor.shape) == 2]
+        names += [name for name, tensor in tensors if tensor.dtype == "float32" and tensor.nbytes < _SMALL]
+        return {name: ort.OrtValue.ortvalue_from_numpy(np.array(self.bundle.tensor(name))) for name in names}
 
     def allocate(self, array: np.ndarray) -> Buffer:
         return _HostBuffer(ort.OrtValue.ortvalue_from_numpy(array), array.shape, array.dtype.name, array)

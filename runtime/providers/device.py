@@ -120,7 +120,7 @@ class Device(ABC):
         options.log_severity_level = 4  # errors arrive as exceptions
         for key, value in config.items():
             options.add_session_config_entry(key, str(value))
-        return ort.InferenceSession(self.bundle.folder / file, options, providers, enable_fallback=0)
+        return ort.InferenceSession(self.bundle.file(file), options, providers, enable_fallback=0)
 
 
 def filling(buffer: Buffer, array: np.ndarray) -> np.ndarray:

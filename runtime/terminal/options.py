@@ -55,6 +55,6 @@ def describe_model(model: Model) -> str:
 
 def use_utf8() -> None:
     """Makes pipes and files carry UTF-8, where Windows would pick a code page that lacks most characters."""
-    for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8"), (sys.stderr, "utf-8")):
+    for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=None if stream.isatty() else encoding, errors="replace")
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")

@@ -9,6 +9,7 @@ from export.build import build
 from export.graphs.targets import TARGETS
 from runtime.engine import sequence
 from tests.checkpoints import llama, mean_kl, reference, save_random
+from tests.histories import check_overflow, check_repeatable, eager, save_overflowing
 from tests.programs import check_guesses, logits_in_calls, open_program, random_tokens, self_test_error
 
 
@@ -33,6 +34,16 @@ def test_rejected_guesses_leave_no_trace_while_the_caches_grow(random_bundle, pr
         pytest.skip("this program takes no guesses")
     check_guesses(decoder, random_bundle, random_tokens(6), 26)
     assert decoder.sequence.capacity == 32
+
+
+def test_logits_equal_those_of_a_cold_start_to_the_last_bit(random_bundle, best, monkeypatch):
+    monkeypatch.setattr(sequence, "FIRST_CAPACITY", 32)
+    warm, fresh = (eager(random_bundle, best, 100, fast=True, widest=64) for _ in range(2))
+    check_repeatable(warm, fresh, requests=8, longest=25)
+
+
+def test_an_activation_beyond_float16_gives_the_cpus_reply_and_harms_no_other(make_bundle, best, tmp_path):
+    check_overflow(make_bundle(save_overflowing(tmp_path), "rtn"), best, fast=True, widest=16)
 
 
 @pytest.mark.parametrize("options", [{"max_size": "1GB"}, {"block": 128}, {"block": 16}], ids=str)

@@ -18,7 +18,7 @@ def one_layer(make_bundle, tmp_path_factory):
 
 
 def test_the_self_test_falls_back_to_the_plain_graphs(one_layer, provider, best, tmp_path):
-    first, second = PROGRAMS[provider]
+    first, second, *_ = PROGRAMS[provider]
     if best != first:
         pytest.skip("this ONNX Runtime has only one program for the provider")
     folder = shutil.copytree(one_layer, tmp_path / "bündel 模型")

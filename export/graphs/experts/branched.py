@@ -9,7 +9,8 @@ from onnx.helper import make_graph, make_node, make_tensor, make_tensor_value_in
 from torch import Tensor
 
 from export.graphs.builder import Subgraph
-from export.graphs.tracer import TOKENS, Spec, Tracer
+from export.graphs.lengths import TOKENS
+from export.graphs.tracer import Spec, Tracer
 from export.layers import Experts
 
 FAN_OUT = 16

@@ -14,8 +14,9 @@ from export.graphs import kernels
 from export.graphs.builder import Arm
 from export.graphs.experts.branched import branched
 from export.graphs.kernels import first_rows
+from export.graphs.lengths import is_dynamic
 from export.graphs.target import Lowering, Target
-from export.graphs.tracer import Spec, Tracer, is_dynamic
+from export.graphs.tracer import Spec, Tracer
 from export.ops.scan import CHUNK
 from runtime.bundle.ports import VERIFY_WIDTH
 

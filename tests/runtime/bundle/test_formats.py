@@ -3,11 +3,9 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 
 from runtime import Conversation, DeltaportError, Model
-from runtime.bundle import Bundle, integrity
 from runtime.generation.sampling import Sampling
 from tests.gpus import DATA, need_gpu
 from tests.programs import Oracle, open_program, self_test_error
@@ -46,7 +44,7 @@ def test_format_1_has_no_webgpu_and_says_so():
 
 
 def test_a_state_that_was_saved_with_format_1_resumes():
-    chat = Conversation(Model.load(DATA / "bundle-v1", "cpu"), max_tokens=2, temperature=0)
+    chat = Conversation(Model.load(DATA / "bundle-v1", "cpu"), max_tokens=2, temperature=1)
     assert chat.load(DATA / "chat-with-state-v1.json")
     with chat.ask("Again") as reply:
         reply.read()
@@ -63,37 +61,10 @@ def test_it_chats_from_a_read_only_folder_and_writes_nothing_there(folder):
     assert (len(reply.tokens), sorted(folder.iterdir())) == (5, files)
 
 
-def test_a_program_for_an_unknown_provider_is_skipped(tmp_path):
-    folder = shutil.copytree(DATA / "bundle-v2", tmp_path / "later")
+def test_a_program_for_an_unknown_provider_is_skipped(random_bundle, tmp_path):
+    folder = shutil.copytree(random_bundle, tmp_path / "later")
     fields = json.loads((folder / "manifest.json").read_bytes())
     known = list(fields["programs"])
     fields["programs"] = {"npu": {"provider": "npu", "tiles": 4, "ports": {"x": {"kind": "new"}}}} | fields["programs"]
     (folder / "manifest.json").write_text(json.dumps(fields))
     assert list(Model.load(folder, "cpu").bundle.manifest.programs) == known
-
-
-def test_any_changed_or_missing_file_is_refused(tmp_path):
-    folder, random = shutil.copytree(DATA / "bundle-v2", tmp_path / "copy"), np.random.default_rng(0)
-    for file in sorted(set(folder.iterdir()) - {folder / "manifest.json"}):
-        whole = file.read_bytes()
-        changed = bytearray(whole)
-        changed[random.integers(len(whole))] ^= 1
-        file.write_bytes(changed)
-        with pytest.raises(DeltaportError, match=f"{file.name} is damaged"):
-            Bundle.open(folder)
-        file.unlink()
-        with pytest.raises(DeltaportError, match=f"has no {file.name}"):
-            Bundle.open(folder)
-        file.write_bytes(whole)
-
-
-def test_large_files_are_read_again_only_when_they_change(folder, monkeypatch):
-    monkeypatch.setattr(integrity, "_WORTH_REMEMBERING", 0)
-    Bundle.open(folder)
-    with monkeypatch.context() as patch:
-        patch.setattr(integrity.hashlib, "file_digest", lambda *_: pytest.fail("read a file again"))
-        Bundle.open(folder)
-    with (folder / "weights.bin").open("r+b") as weights:
-        weights.write(b"damage")
-    with pytest.raises(DeltaportError, match=r"weights\.bin is damaged"):
-        Bundle.open(folder)

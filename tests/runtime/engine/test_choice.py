@@ -23,7 +23,7 @@ def pretend(real):
         Device.__init__(self, bundle, wishes)
         self.adapter, self._sessions = kind.card, {}
 
-    members = {name: getattr(Cpu, name) for name in ("session", "allocate", "write", "read")}
+    members = {name: getattr(Cpu, name) for name in ("session", "_unpacked", "allocate", "write", "read")}
     names = {"provider": real.provider, "label": real.label, "card": Adapter(0, "Radeon", "1.0", 2**33, 0)}
     kind = type(real.__name__, (Device,), members | names | {"__init__": start})
     return kind
@@ -152,4 +152,4 @@ def test_a_width_that_does_not_fit_the_memory_is_left_out(runner, monkeypatch):
 )
 def test_a_prompt_is_cut_by_what_calls_cost(runner, overhead, tokens, span):
     runner.seconds = {width: overhead + width for width in (1, 16, 64, 512)}
-    assert runner.span(runner.start(1024), tokens) == span
+    assert next(runner.cut(runner.start(1024), 0, tokens)) == span

@@ -19,7 +19,7 @@ from tests.programs import (
     self_test_error,
 )
 
-PROGRAMS = ["dml", "dml-plain", "webgpu-fused", "webgpu"]
+PROGRAMS = ["dml", "dml-plain", "webgpu-fused", "webgpu", "webgpu-plain"]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

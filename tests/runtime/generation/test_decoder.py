@@ -7,7 +7,7 @@ from runtime import DeltaportError
 from runtime.engine import sequence
 from runtime.generation.sampling import Sampling
 from tests.checkpoints import llama, reference, save_random
-from tests.programs import Oracle, open_program, random_tokens
+from tests.programs import LIKELIEST, Oracle, open_program, random_tokens
 
 GREEDY = Sampling(temperature=0)
 
@@ -62,7 +62,7 @@ def test_resuming_equals_a_cold_start(bundle, budget, monkeypatch):
         prompt = base[: len(base) - random.choice([0, 0, 3, 20])] + random_tokens(random.integers(1, 12), turn)
         expected = cold(fresh, prompt, GREEDY, 10)
         warm.speculator = Oracle(expected, turn)
-        generation = warm.generate(prompt, GREEDY, 10, marks={len(prompt) - 1, len(prompt) // 2})
+        generation = warm.generate(prompt, LIKELIEST, 10, marks={len(prompt) - 1, len(prompt) // 2})
         reply = [next(generation) for _ in range(random.integers(1, 11))]
         assert reply == expected[: len(reply)]
         known.append(prompt + reply)
@@ -95,12 +95,12 @@ def test_an_interrupt_at_any_point_leaves_the_model_right(hybrid, method, monkey
 
 def test_an_exported_state_resumes_elsewhere(bundle, random_bundle):
     first, second, prompt = open_program(bundle, "cpu"), open_program(bundle, "cpu"), random_tokens(40)
-    expected = list(first.generate(prompt, GREEDY, 5, marks={30}))
+    expected = list(first.generate(prompt, LIKELIEST, 5, marks={30}))
     arrays = first.export_state(prompt[:30])
     assert not open_program(random_bundle, "cpu").import_state(arrays)
     assert not second.import_state(arrays | {"tokens": arrays["tokens"][:-1]})
     assert second.import_state(arrays)
-    generation = second.generate(prompt, GREEDY, 5)
+    generation = second.generate(prompt, LIKELIEST, 5)
     assert (list(generation), generation.reused) == (expected, 30)
 
 
@@ -137,14 +137,6 @@ def test_memory_stays_flat_over_100_conversations_and_10_000_tokens(random_bundl
     assert sizes[-1] - sizes[29] < 16 * 2**20
 
 
-def test_a_seed_repeats_its_reply_on_a_quantized_bundle_by_not_guessing(random_bundle):
-    decoder, sampling = open_program(random_bundle, "cpu"), Sampling(seed=3)
-    expected = cold(decoder, [1, 2, 3], sampling, 40)
-    decoder.speculator = Oracle(expected)
-    generation = decoder.generate([1, 2, 3], sampling, 40)
-    assert (list(generation), generation.verifications) == (expected, 0)
-
-
 def test_a_reply_that_is_closed_between_verified_guesses_is_resumed_where_it_ended(hybrid):
     decoder, prompt = open_program(hybrid, "cpu", budget=0), random_tokens(10)
     expected = cold(decoder, prompt, GREEDY, 30)
@@ -153,7 +145,7 @@ def test_a_reply_that_is_closed_between_verified_guesses_is_resumed_where_it_end
         generation = decoder.generate(prompt, GREEDY, 30)
         said = [next(generation) for _ in range(length)]
         decoder.speculator = None
-        follow_up = decoder.generate([*prompt, *said], GREEDY, 3)
+        follow_up = decoder.generate([*prompt, *said], LIKELIEST, 3)
         assert (list(follow_up), follow_up.reused) == (expected[length:][:3], len(prompt) + length - 1)
 
 

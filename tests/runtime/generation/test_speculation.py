@@ -1,4 +1,4 @@
-"""The speculator's decisions, against a made-up clock, and the draft layer on trained weights."""
+"""The speculator's decisions, at made-up costs, and the draft layer on trained weights."""
 
 from types import SimpleNamespace
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from runtime import Model
+from runtime.engine.pace import Costs
 from runtime.generation.speculation import Speculator
 from tests.programs import open_program, random_tokens
 
@@ -19,9 +20,9 @@ def simulate(text, prompt, row_cost, draft_accuracy=None, leap_cost=None):
         ahead.append(text[min(at + len(ahead), len(text) - 1)] + (random.random() > draft_accuracy))
         return ahead[-1], 0.6
 
-    runner = SimpleNamespace(width_for=int, graphs=SimpleNamespace(bindings=0))
     drafter = SimpleNamespace(follow=lambda call, token: ahead.clear(), follow_guess=lambda token: None, guess=guess)
-    speculator = Speculator(runner, drafter if draft_accuracy else None, lambda: clock.now)
+    costs = Costs(calls={1: 1, 16: 1 + 15 * row_cost}, guess=0.2, leap=leap_cost or 1)
+    speculator = Speculator(SimpleNamespace(width_for=int), drafter if draft_accuracy else None, costs)
     for reply in range(prompt, len(text), 200):
         at, new, end = reply + 1, [text[reply]], min(reply + 200, len(text))
         speculator.start(text[:reply], leap_cost is not None)
@@ -29,7 +30,6 @@ def simulate(text, prompt, row_cost, draft_accuracy=None, leap_cost=None):
             guesses = speculator.propose(None, new, end - at - 1)
             if leap_cost and not guesses and not speculator.drafting:
                 clock.now += leap_cost * (count := min(8, end - at))
-                speculator.observe_leap(count)
             else:
                 count = 1 + next((i for i, token in enumerate(guesses) if token != text[at + i]), len(guesses))
                 clock.now += 1 + row_cost * len(guesses)

@@ -35,8 +35,8 @@ def write_states_early(model: onnx.ModelProto) -> None:
             waiting.append(node.input[0])
         nodes.append(node)
     if len(nodes) > len(graph.node):
-        constants = {"_flat": np.array([-1], np.int64), "_first": np.array([0], np.int32), "_true": np.array(True)}
-        graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
+        constants = {"_flat": ([-1], "int64"), "_first": ([0], "int32"), "_true": (True, "bool")}
+        graph.initializer.extend(numpy_helper.from_array(np.array(*each), name) for name, each in constants.items())
         del graph.node[:]
         graph.node.extend(nodes)
 

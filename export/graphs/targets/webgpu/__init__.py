@@ -35,4 +35,7 @@ _PORTABLE = Target(
 TARGETS = {
     "webgpu-fused": replace(_PORTABLE, onnxruntime=(1, 30), lowerings=lowerings.FUSED, faults=rules.fused_faults),
     "webgpu": _PORTABLE,
+    "webgpu-plain": replace(
+        _PORTABLE, speculates=False, leaps=False, widths=(1, 16, 64), products=torch.float32, stream=torch.Tensor.float
+    ),
 }

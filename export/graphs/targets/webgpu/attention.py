@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from export.graphs import kernels
-from export.graphs.tracer import TOKENS, Tracer
+from export.graphs.lengths import TOKENS
+from export.graphs.tracer import Tracer
 from export.ops.attention import write_rows
 from runtime.bundle.ports import VERIFY_WIDTH, Signal
 

@@ -8,16 +8,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, get_args
 
-from export.calibration.planner import Planner
 from export.pipeline.assemble import Check, assemble
-from export.pipeline.estimate import Estimate
-from export.pipeline.layout import Shapes
 from export.pipeline.progress import show_progress, size
-from export.pipeline.settings import WINDOW, Settings, pick_device
+from export.pipeline.settings import Settings
 from export.pipeline.source import Source
-from export.pipeline.weights import write_weights
+from export.pipeline.weights import fetch, write_weights
 from export.pipeline.workspace import Workspace
-from quantize.corpus import built_in_calibration
 from runtime.bundle import WEIGHTS, Bundle
 from runtime.errors import memory_errors, run_command
 
@@ -32,9 +28,7 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
     source = Source.preview(model, settings)
     checkpoint = source.definition.checkpoint
     with Workspace.claim(output or f"{checkpoint.name}-{settings.quant}") as workspace:
-        if not checkpoint.downloaded:
-            _require_feasible(source, settings, workspace)
-        source = source.with_weights(model, settings)
+        source = fetch(source, model, settings, workspace)
         if olive and settings.quant == "awq":
             from export.pipeline.workflow import run_workflow  # importing Olive takes seconds
 
@@ -42,18 +36,6 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
         else:
             assemble(source, settings, workspace, key=write_weights(source, settings, workspace))
     return Bundle.open(workspace.output)
-
-
-def _require_feasible(source: Source, settings: Settings, workspace: Workspace) -> None:
-    """Refuses, before a long download, what `write_weights` would refuse after it."""
-    shapes, device = Shapes.of(source.definition), pick_device(settings.device)
-    tokens = 0
-    if settings.reads_text:
-        text = settings.calibration or built_in_calibration()
-        tokens = source.windows(text, WINDOW, settings.calibration_tokens // WINDOW).numel()
-    nbytes = Planner(source, shapes, settings, device).nbytes
-    device = device if settings.reads_text else pick_device("cpu")
-    Estimate.of(source.definition, shapes, settings, tokens, nbytes, device).require(workspace, device)
 
 
 def model_bytes(bundle: Bundle) -> int:

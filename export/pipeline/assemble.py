@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from pydantic import JsonValue
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from export.calibration.layerwise import FloatModel, StoredModel
 from export.graphs import write_programs
 from export.pipeline.layout import Layout, Shapes
+from export.pipeline.memory import memory_limit
 from export.pipeline.parity import check_graphs
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import Settings, pick_device
@@ -86,7 +86,7 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
     if settings.check:
         # A build without calibration is meant to be quick, and so is its check.
         windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
-        loadable = layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * psutil.virtual_memory().total)
+        loadable = layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * memory_limit()[0])
         check = _check(source, windows, FloatModel(definition, device), bundle if loadable else stored)
         workspace.write_manifest(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
     gc.collect()  # Windows renames no folder in which a file is still mapped

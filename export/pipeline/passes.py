@@ -17,7 +17,7 @@ from olive.passes.pass_config import BasePassConfig, PassConfigParam
 from export.pipeline.assemble import assemble
 from export.pipeline.settings import Settings
 from export.pipeline.source import Source
-from export.pipeline.weights import write_weights
+from export.pipeline.weights import fetch, write_weights
 from export.pipeline.workspace import Workspace
 from runtime.errors import DeltaportError
 
@@ -57,8 +57,9 @@ class DeltaportAwq(Pass):
     ) -> DeltaportModel:
         checkpoint = model.model_attributes["checkpoint"] if isinstance(model, DeltaportModel) else model.model_path
         settings = Settings.parse(**{name: getattr(config, name) for name in Settings.model_fields})
-        source = Source.open(checkpoint, settings)
+        source = Source.preview(checkpoint, settings)
         with Workspace.claim(config.output) as workspace:
+            source = fetch(source, checkpoint, settings, workspace)
             key = write_weights(source, settings, workspace)
         places = {"checkpoint": str(source.definition.checkpoint.folder), "output": str(workspace.output)}
         return DeltaportModel(places | {"settings": settings.model_dump(mode="json"), "key": key})

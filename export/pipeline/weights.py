@@ -31,18 +31,30 @@ from runtime.errors import DeltaportError
 log = logging.getLogger(__name__)
 
 
-@torch.no_grad()
-def write_weights(source: Source, settings: Settings, workspace: Workspace) -> str:
-    """Returns the key of the finished work."""
-    definition, shapes = source.definition, Shapes.of(source.definition)
-    device = pick_device(settings.device if settings.reads_text else "cpu")
+def fetch(source: Source, model: str | Path, settings: Settings, workspace: Workspace) -> Source:
+    """Completes a preview. What `write_weights` would refuse is refused before a long download."""
+    if not source.definition.checkpoint.downloaded:
+        _plan(source, settings, workspace)
+    return source.with_weights(model, settings)
+
+
+def _plan(source: Source, settings: Settings, workspace: Workspace) -> tuple[Tensor, Planner, Estimate, torch.device]:
+    shapes, device = Shapes.of(source.definition), pick_device(settings.device if settings.reads_text else "cpu")
     tokens = torch.empty(0, 0, dtype=torch.long)
     if settings.reads_text:
         text = settings.calibration or built_in_calibration()
         tokens = source.windows(text, WINDOW, settings.calibration_tokens // WINDOW)
     planner = Planner(source, shapes, settings, device)
-    estimate = Estimate.of(definition, shapes, settings, tokens.numel(), planner.nbytes, device)
+    estimate = Estimate.of(source.definition, shapes, settings, tokens.numel(), planner.nbytes, device)
     estimate.require(workspace, device)
+    return tokens, planner, estimate, device
+
+
+@torch.no_grad()
+def write_weights(source: Source, settings: Settings, workspace: Workspace) -> str:
+    """Returns the key of the finished work."""
+    definition, shapes = source.definition, Shapes.of(source.definition)
+    tokens, planner, estimate, device = _plan(source, settings, workspace)
     log.info(f"Building {definition.checkpoint.name} with {settings.quant} on the {device.type}: {estimate}")
 
     described = _describe(settings, tokens, device)

@@ -1,38 +1,28 @@
 """The doctor's examination of a bundle: whether it is whole, fits each device, and computes rightly there."""
 
 import argparse
-import math
 import sys
 from collections.abc import Iterator
 
-import numpy as np
-
-from runtime.bundle import Bundle, Program
+from runtime.bundle import Bundle
 from runtime.doctor.machine import Finding, gib
+from runtime.doctor.memory import needed_bytes
 from runtime.engine.choice import AUTO, Speed, checked_context, find_gpu
 from runtime.engine.trial import try_device
 from runtime.errors import DeltaportError
+from runtime.providers.adapters import usable_bytes
 from runtime.providers.cpu import Cpu
 from runtime.providers.device import Device, Wishes
 from runtime.providers.directml import DirectML
 from runtime.providers.table import PROVIDERS
 
 
-def needed_bytes(bundle: Bundle, program: Program, context: int) -> int:
-    """Weights, two sets of states, full caches, and an allowance for activations and scratch memory."""
-    tensors = bundle.manifest.tensors
-    weights = sum(tensor.nbytes for name, tensor in tensors.items() if not name.startswith("embedding."))
-    states = sum(2 * math.prod(state.shape) * np.dtype(state.dtype).itemsize for state in program.states.values())
-    caches = sum(math.prod(cache.shape(context)) * np.dtype(cache.dtype).itemsize for cache in program.caches.values())
-    return int(1.15 * weights) + states + caches + 2**28
-
-
 def check_device(device: Device, context: int) -> Iterator[Finding]:
     """Tries the device as a first load does. Later loads go by this trial, in place of the one they remembered."""
     place = device.adapter.name if isinstance(device, Cpu) else f"{device.label} on {device.adapter.name}"
     if program := next(iter(device.programs.values()), None):
-        needed = needed_bytes(device.bundle, program, context)
-        room = device.adapter.dedicated_bytes + device.adapter.shared_bytes
+        needed = needed_bytes(device.bundle.manifest, program, context)
+        room = usable_bytes(device.adapter)
         need = f"{place}: needs about {gib(needed)} at context {context}"
         if needed > room:
             yield False, f"{need}, but has {gib(room)}. Lower --context, or build a smaller bundle with --max-size"

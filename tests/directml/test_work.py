@@ -1,9 +1,14 @@
 """Counts of GPU work, which do not vary from run to run."""
 
+from dataclasses import replace
+from operator import attrgetter
+
 import pytest
 
 from runtime import Model
+from runtime.doctor.memory import needed_bytes
 from runtime.generation.sampling import Sampling
+from runtime.providers.adapters import choose_adapter, list_adapters, usable_bytes
 from tests.checkpoints import qwen, save_random
 from tests.programs import open_program
 
@@ -64,6 +69,23 @@ def test_the_scratch_memory_of_a_prompt_does_not_grow_with_the_layers(gpu_work, 
         return work["allocated_bytes"]
 
     assert 0 < scratch(6) < 1.3 * scratch(2)
+
+
+def test_the_doctors_estimate_agrees_with_what_is_allocated(gpu_work, make_bundle, tmp_path):
+    config = qwen(hidden_size=256, intermediate_size=1024, vocab_size=4096, num_hidden_layers=4, layer_types=None)
+    bundle = make_bundle(save_random(config, tmp_path), "rtn")
+    with gpu_work() as work:
+        runner, sequence = attrgetter("runner", "sequence")(open_program(bundle, "dml", 2048))
+        for width in (1, 1, 16, 16, 512):
+            runner.read(sequence, [1] * width).scores()
+    estimate = needed_bytes(runner.device.bundle.manifest, runner.program, 2048)
+    print(f"{estimate >> 20} MiB estimated, {work['allocated_bytes'] >> 20} allocated")
+    assert 0.7 < estimate / work["allocated_bytes"] < 1.4
+
+
+def test_an_adapter_that_shares_the_cpus_memory_may_use_it(needs_directml):
+    adapter = replace(choose_adapter(list_adapters(), None), dedicated_bytes=1, shared_bytes=2)
+    assert usable_bytes(adapter) == (3 if "llvmpipe" in adapter.name else pytest.skip("needs the software device"))
 
 
 def test_a_large_context_costs_nothing_until_used_and_conversations_allocate_nothing(gpu_work, random_bundle):

@@ -10,7 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from runtime import DeltaportError, Model
+from runtime.bundle import Bundle
 from runtime.doctor import machine
+from runtime.doctor.bundle import check_device
+from runtime.providers import adapters
 from runtime.providers.adapters import Adapter, choose_adapter, list_adapters
 from runtime.providers.errors import device_errors
 from tests.faults import edit_graph, rewrite, swap_operator
@@ -133,6 +136,20 @@ def test_the_doctor_knows_the_wheels(monkeypatch, platform, wheels, well, advice
     monkeypatch.setattr(machine, "sys", SimpleNamespace(platform=platform))
     *_, (found_well, text) = machine.installation()
     assert (found_well, bool(re.search(advice, text))) == (well, True)
+
+
+@pytest.mark.parametrize(("own", "shared", "fits"), [(8, 16, False), (24, 16, True), (0, 24, True), (0, 16, False)])
+def test_the_doctor_counts_shared_memory_only_for_an_integrated_gpu(random_bundle, own, shared, fits, monkeypatch):
+    monkeypatch.setattr(adapters, "is_integrated", lambda index: False)
+    manifest = Bundle.open(random_bundle).manifest
+    name = "layers.0.mlp.branch.up.weight.codes"
+    large = manifest.tensors[name].model_copy(update={"shape": (16, 2**30)})
+    manifest = manifest.model_copy(update={"tensors": manifest.tensors | {name: large}})
+    card = Adapter(0, "Radeon", "1", own << 30, shared << 30)
+    programs = {"dml": manifest.programs["dml"]}
+    device = SimpleNamespace(label="DirectML", adapter=card, programs=programs, bundle=Bundle(random_bundle, manifest))
+    well, text = next(check_device(device, 2048))
+    assert (well, "needs about 16.0 GiB" in text) == (fits, True)
 
 
 def test_the_doctor_starts_without_onnx_runtime():

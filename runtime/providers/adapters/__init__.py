@@ -7,16 +7,22 @@ import psutil
 
 from runtime.errors import DeltaportError
 from runtime.providers.adapters.adapter import Adapter
-from runtime.providers.adapters.dxgi import dxgi_adapters
+from runtime.providers.adapters.dxgi import dxgi_adapters, is_integrated
 from runtime.providers.adapters.vulkan import vulkan_adapters
 
-__all__ = ["Adapter", "choose_adapter", "list_adapters"]
+__all__ = ["Adapter", "choose_adapter", "list_adapters", "usable_bytes"]
 
 
 def list_adapters() -> list[Adapter]:
     if sys.platform == "darwin":
         return [Adapter(0, "Apple GPU", platform.mac_ver()[0], 0, psutil.virtual_memory().total)]
     return dxgi_adapters() if sys.platform == "win32" else vulkan_adapters()
+
+
+def usable_bytes(adapter: Adapter) -> int:
+    """A discrete GPU reaches shared memory only across its bus, many times slower, so that does not count."""
+    integrated = not adapter.dedicated_bytes or (sys.platform == "win32" and is_integrated(adapter.index))
+    return adapter.dedicated_bytes + adapter.shared_bytes * integrated
 
 
 def choose_adapter(adapters: list[Adapter], wanted: int | str | None) -> Adapter:

@@ -1,0 +1,58 @@
+"""The most memory that a program takes on its device, from shapes alone. docs/troubleshooting.md has measurements."""
+
+import math
+
+import numpy as np
+
+from runtime.bundle import Manifest, Program
+from runtime.bundle.ports import Weight
+
+MIB = 1 << 20
+_REPACKED = 1.7
+"""The CPU's copy of a quantized matrix has float32 scales and sums, and the first copy lives until it is made."""
+_ACTIVATION_BYTES = 22
+"""For each token of a call, and each row of the tallest matrix."""
+_ATTENTION_CACHES = 20
+"""Attention over a prompt takes about as much scratch memory as this many caches."""
+_EXPERTS_AT_ONCE = 2**27
+
+
+def needed_bytes(manifest: Manifest, program: Program, context: int) -> int:
+    states = sum(_nbytes(state.shape, state.dtype) for state in program.states.values())
+    caches = [_nbytes(cache.shape(context), cache.dtype) for cache in program.caches.values()]
+    held = _weights(manifest, program) + (3 if program.graph("advance") else 2) * states + sum(caches)
+    if program.provider == "cpu":
+        return held + sum(caches) // 2 + 256 * MIB  # the old caches live until the new ones are filled
+    return held + _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
+
+
+def _weights(manifest: Manifest, program: Program) -> int:
+    if program.provider == "cpu":
+        tensors = (tensor for name, tensor in manifest.tensors.items() if not name.startswith("embedding."))
+        return int(sum(tensor.nbytes * (1 if tensor.dtype == "float32" else _REPACKED) for tensor in tensors))
+    forms = {port.tensor: port.form for port in program.ports.values() if isinstance(port, Weight)}
+    return sum(manifest.tensors[name].nbytes * (2 if form == "widened" else 1) for name, form in forms.items())
+
+
+def _scratch(manifest: Manifest, program: Program) -> int:
+    rows, weights = 0, 0
+    for name, matrix in manifest.matrices.items():
+        if name.startswith("layers."):
+            *stack, blocks = manifest.tensors[f"{name}.scales"].shape
+            columns = blocks * matrix.block
+            size = math.prod(stack) * columns
+            size = min(size, _EXPERTS_AT_ONCE) if ".experts." in name else size
+            rows, weights = max(rows, size // columns), max(weights, size)
+    activations = _ACTIVATION_BYTES * rows * max(program.widths)
+    if program.provider == "webgpu":
+        return activations + 180 * MIB
+    # DirectML unpacks a matrix to float16, and each recording keeps room for about two: four bodies, and two heads.
+    return activations + 5 * 4 * weights + 2 * 2 * min(2**25, _table_weights(manifest))
+
+
+def _table_weights(manifest: Manifest) -> int:
+    return manifest.table_rows * manifest.tensors["head.embedding_scale"].shape[0]
+
+
+def _nbytes(shape: tuple[int, ...], dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize

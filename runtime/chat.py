@@ -75,7 +75,7 @@ def main() -> None:
         chat.system = arguments.system
     if arguments.think is not None or arguments.reasoning_budget:
         chat.think = arguments.think is not False
-        model.template_variables(chat.think)  # Refuses a model that cannot reason.
+        model.tokenizer.template_variables(chat.think)  # Refuses a model that cannot reason.
 
     if prompt is None:
         if sys.stdin.isatty():

@@ -96,7 +96,7 @@ class Conversation:
 
     @property
     def _variables(self) -> dict[str, Any]:
-        return self.model.template_variables(self.think, self.options.get("template_variables"))
+        return self.model.tokenizer.template_variables(self.think, self.options.get("template_variables"))
 
     def _with_system(self, history: list[Message]) -> list[Message]:
         return [Message(role="system", content=self.system), *history] if self.system else history

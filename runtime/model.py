@@ -19,7 +19,7 @@ from runtime.generation.work import Generation
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
 from runtime.text.messages import Messages, Tool
-from runtime.text.parser import THINK, Calling, Part, ReplyParser
+from runtime.text.parser import Calling, Part, ReplyParser
 from runtime.text.prompt import Prompt, Tokenizer
 from runtime.text.tools.forms import FORMS
 from runtime.text.tools.schema import read_tools
@@ -90,8 +90,7 @@ class Model:
     @property
     def can_think(self) -> bool:
         """Whether the chat template provides for reasoning."""
-        template = self.tokenizer.template
-        return template is not None and (THINK in template.source or "enable_thinking" in template.variables)
+        return self.tokenizer.can_think
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """Returns float32 (len(token_ids), vocabulary), computed from an empty state."""
@@ -147,17 +146,11 @@ class Model:
         """Answers the last message. `think=None` leaves reasoning to the template, and a budget of 0 turns it off."""
         if reasoning_budget is not None and reasoning_budget < 0:
             raise DeltaportError(f"the reasoning budget must be 0 or more, not {reasoning_budget}")
-        variables = self.template_variables(False if reasoning_budget == 0 else think, template_variables)
+        variables = self.tokenizer.template_variables(False if reasoning_budget == 0 else think, template_variables)
         prompt = self.tokenizer.chat_prompt(messages, self.context, tools or (), **variables)
-        if not self.tokenizer.template:
-            part = Part.PLAIN
-        elif prompt.text.rstrip().endswith(THINK):
-            part = Part.REASONING
-        else:
-            part = Part.OPENING if self.can_think else Part.ANSWER
-        values = self.sampling(thinking=part is Part.REASONING, **sampling)
+        values = self.sampling(thinking=prompt.part is Part.REASONING, **sampling)
         request = Request(prompt, values, max_tokens, self._stop_tokens, reasoning_budget, cancel)
-        parser = ReplyParser(part, stop, self._calling(tools, parallel_tool_calls) if tools else None)
+        parser = ReplyParser(prompt.part, stop, self._calling(tools, parallel_tool_calls) if tools else None)
         return Reply(self.decoder, self.tokenizer, request, parser)
 
     def sampling(self, thinking: bool = False, **options: Unpack[SamplingOptions]) -> Sampling:
@@ -172,16 +165,6 @@ class Model:
         if given.get("temperature") == 0:  # Whoever asks for greedy decoding expects the likeliest token.
             values.pop("presence_penalty", None)
         return Sampling(**values | given)
-
-    def template_variables(self, think: bool | None, others: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """What to tell the chat template. A wish that it would not act on is refused."""
-        variables = dict(others or {})
-        known = self.tokenizer.template.variables if self.tokenizer.template else frozenset()
-        if unknown := sorted(variables.keys() - (known - {"messages", "tools"})):
-            raise DeltaportError(f"this model's chat template has no option named {', '.join(unknown)}")
-        if think and not self.can_think:
-            raise DeltaportError("this model's chat template does not provide for reasoning")
-        return variables if think is None else variables | {"enable_thinking": think}
 
     def _calling(self, tools: Sequence[Tool], parallel: bool) -> Calling:
         if not (form := self.tokenizer.habits.form):

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from runtime.bundle.plan import STEPS
 from runtime.engine.choice import Engine, in_float32
 from runtime.engine.drafter import Drafter
 from runtime.engine.runner import Call
 from runtime.engine.scores import NotFinite
 from runtime.engine.sequence import Arrays
 from runtime.errors import DeltaportError
-from runtime.generation.loop import Pick, prefill, run_ahead, step
+from runtime.generation.loop import decode, prefill
 from runtime.generation.prefixes import PrefixCache
 from runtime.generation.sampling import Processor, RepetitionPenalty, Sampler, Sampling
 from runtime.generation.speculation import Speculator
@@ -88,7 +87,8 @@ class Decoder:
         def reply(decoder: Decoder) -> Iterator[int]:
             if (call := decoder._read(text, marks, sampling.repeatable, cancelled, generation)) is None:
                 return
-            for pick in islice(decoder._decode(call, sampler, stop, end, generation), end - len(text)):
+            picks = decode(decoder.runner, call, sampler, decoder.speculator, stop, end, generation)
+            for pick in islice(picks, end - len(text)):
                 if pick.token in stop:
                     generation.finish = "stop"
                     return
@@ -115,6 +115,11 @@ class Decoder:
         if self.drafter and not np.all(arrays.get("drafted", False)):  # it would guess otherwise than from a cold start
             arrays = {name: array for name, array in arrays.items() if name != "cuts"}
         return np.array_equal(arrays.get("origin", ()), self._origin) and self.prefixes.adopt(arrays)
+
+    def close(self) -> None:
+        """Ends any work, and lets go of the device's weights. Its other buffers go with this object."""
+        self._hand_to(None)
+        self.runner.device.close()
 
     def _in_range(self, work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
         """If the model's activations overflow float16, `work` is called again, to go on in float32."""
@@ -171,32 +176,6 @@ class Decoder:
             if cancelled():
                 return None
         return call
-
-    def _decode(
-        self, call: Call, sampler: Sampler, stop: Collection[int], end: int, report: Generation
-    ) -> Iterator[Pick]:
-        """Yields what follows the prompt's last `call`, without end. No guess reaches past the length `end`."""
-        runner, sequence, speculator, start = self.runner, self.sequence, self.speculator, len(self.sequence)
-        leaps = runner.leaps and sampler.predictable
-        if speculator:
-            speculator.start(sequence.keys, leaps)
-        scores = call.scores()
-        picks = [Pick(sampler.pick(scores), scores)]
-        while True:
-            yield from picks
-            new = [pick.token for pick in picks]
-            room = min(end - 1, sequence.capacity_for(len(sequence) + 1)) - len(sequence) - 1
-            guesses = speculator.propose(call, new, room) if speculator else []
-            if leaps and room > 0 and not guesses and not (speculator and speculator.drafting):
-                # What a leap decodes past the end of a reply is lost, so a short reply takes shorter ones.
-                count = min(1 + room, STEPS if len(sequence) - start >= STEPS else STEPS // 2)
-                call, picks = run_ahead(runner, sequence, new[-1], count, sampler, stop)
-                continue
-            call, picks = step(runner, sequence, new[-1], guesses, sampler, stop)
-            report.verifications += bool(guesses)
-            report.guessed += len(picks) - 1
-            if speculator:
-                speculator.observe(len(picks) - 1)
 
     def _checked(self, tokens: Sequence[int], limit: int) -> list[int]:
         ids = np.asarray(tokens)

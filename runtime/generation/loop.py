@@ -1,14 +1,17 @@
-"""The two halves of generation: reading a prompt, and one step of the reply."""
+"""The two halves of generation: reading a prompt, and the steps of a reply."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from runtime.bundle.plan import STEPS
 from runtime.engine.graphs import Inputs
 from runtime.engine.lookahead import leap
 from runtime.engine.runner import Call, Runner
 from runtime.engine.scores import Scores
 from runtime.engine.sequence import Sequence
 from runtime.generation.sampling import Sampler
+from runtime.generation.speculation import Speculator
+from runtime.generation.work import Generation
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,39 @@ def prefill(runner: Runner, sequence: Sequence, prompt: list[int], pauses: Colle
     """Reads what the sequence lacks of `prompt`, and yields each call. One ends at each length in `pauses`."""
     for end in runner.cut(sequence, len(sequence), len(prompt), pauses):
         yield runner.read(sequence, prompt[len(sequence) : end])
+
+
+def decode(
+    runner: Runner,
+    call: Call,
+    sampler: Sampler,
+    speculator: Speculator | None,
+    stop: Collection[int],
+    end: int,
+    report: Generation,
+) -> Iterator[Pick]:
+    """Yields what follows the prompt's last `call`, without end. No guess reaches past the length `end`."""
+    sequence, start = call.sequence, len(call.sequence)
+    leaps = runner.leaps and sampler.predictable
+    if speculator:
+        speculator.start(sequence.keys, leaps)
+    scores = call.scores()
+    picks = [Pick(sampler.pick(scores), scores)]
+    while True:
+        yield from picks
+        new = [pick.token for pick in picks]
+        room = min(end - 1, sequence.capacity_for(len(sequence) + 1)) - len(sequence) - 1
+        guesses = speculator.propose(call, new, room) if speculator else []
+        if leaps and room > 0 and not guesses and not (speculator and speculator.drafting):
+            # What a leap decodes past the end of a reply is lost, so a short reply takes shorter ones.
+            count = min(1 + room, STEPS if len(sequence) - start >= STEPS else STEPS // 2)
+            call, picks = run_ahead(runner, sequence, new[-1], count, sampler, stop)
+            continue
+        call, picks = step(runner, sequence, new[-1], guesses, sampler, stop)
+        report.verifications += bool(guesses)
+        report.guessed += len(picks) - 1
+        if speculator:
+            speculator.observe(len(picks) - 1)
 
 
 def step(

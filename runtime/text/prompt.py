@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from runtime.bundle import TEMPLATE, TOKENIZER, Bundle
 from runtime.errors import DeltaportError
 from runtime.text.habits import Fields, Habits
 from runtime.text.messages import Message, Messages, Tool, read_messages
+from runtime.text.parser import THINK, Part
 from runtime.text.stream import TextStream
 from runtime.text.template import Template
 
@@ -44,6 +45,8 @@ class Prompt:
     tokens: list[int]
     marks: tuple[int, ...] = ()
     """Lengths of the prefixes of `tokens` that later prompts are likely to share."""
+    part: Part = Part.PLAIN
+    """The part of its reply that the model starts in."""
 
 
 class Tokenizer:
@@ -83,6 +86,21 @@ class Tokenizer:
             ) from None
         return cls(definition, template, bundle.manifest.chat.special_tokens)
 
+    @property
+    def can_think(self) -> bool:
+        template = self.template
+        return template is not None and (THINK in template.source or "enable_thinking" in template.variables)
+
+    def template_variables(self, think: bool | None, others: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What to tell the chat template. A wish that it would not act on is refused."""
+        variables = dict(others or {})
+        known = self.template.variables if self.template else frozenset()
+        if unknown := sorted(variables.keys() - (known - {"messages", "tools"})):
+            raise DeltaportError(f"this model's chat template has no option named {', '.join(unknown)}")
+        if think and not self.can_think:
+            raise DeltaportError("this model's chat template does not provide for reasoning")
+        return variables if think is None else variables | {"enable_thinking": think}
+
     def encode(self, text: str) -> list[int]:
         """Encodes raw text: control tokens that it spells count as such, and nothing is added."""
         return self._encode(text).ids
@@ -115,7 +133,14 @@ class Tokenizer:
             with suppress(DeltaportError):  # A chat that the template refuses will never come.
                 later = self._render(other, tools, variables)
                 forks.append(len(os.path.commonprefix([text, later])))  # noqa: RUF071
-        return self._prompt(text, forks, context, framed=not self.template)
+        return replace(self._prompt(text, forks, context, framed=not self.template), part=self._first_part(text))
+
+    def _first_part(self, prompt: str) -> Part:
+        if not self.template:
+            return Part.PLAIN
+        if prompt.rstrip().endswith(THINK):
+            return Part.REASONING
+        return Part.OPENING if self.can_think else Part.ANSWER
 
     def _prompt(self, text: str, forks: list[int], context: int, framed: bool) -> Prompt:
         """`forks` are the marks, counted in characters."""

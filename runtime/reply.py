@@ -89,6 +89,7 @@ class Reply(Iterator[Piece]):
             stop=request.stop_tokens,
             marks=request.prompt.marks,
             cancel=request.cancel,
+            cuts=request.prompt.cuts,
             presence=tuple(self.tokens),
         )
 

@@ -33,6 +33,10 @@ def eager(bundle, program, context, **options):
     return decoder
 
 
+def turns(prompt):
+    return [at + 1 for at, token in enumerate(prompt) if token == END_OF_TURN]
+
+
 def logits_of(generation, most=None):
     """The tokens of a reply, and every bit of the logits that they were drawn from."""
     return [(token, generation.scores.fetch().tobytes()) for token in islice(generation, most)]
@@ -46,7 +50,7 @@ def check_repeatable(warm, fresh, requests, longest):
         base = base if len(base) < warm.context - longest - 20 else []
         prompt = [*base, *random_tokens(random.integers(1, longest), turn, below=4), END_OF_TURN, 1, 2]
         sampling = [GREEDY, Sampling(0.9, top_k=30, presence_penalty=0.5, seed=turn), Sampling(0.9)][turn % 3]
-        request = prompt, sampling, 10, (), {len(prompt) - 1}, None, (), [FewTokens()] * (turn % 3 == 1)
+        request = prompt, sampling, 10, (), {len(prompt) - 1}, None, (), [FewTokens()] * (turn % 3 == 1), turns(prompt)
         reply = logits_of(generation := warm.generate(*request), random.integers(3, 14))
         reused, guessed = reused + generation.reused * sampling.repeatable, guessed + generation.verifications
         if sampling.repeatable:

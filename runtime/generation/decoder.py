@@ -73,8 +73,13 @@ class Decoder:
         cancel: threading.Event | None = None,
         presence: Iterable[int] = (),
         processors: Iterable[Processor] = (),
+        cuts: Collection[int] | None = None,
     ) -> Generation:
-        """Continues `tokens`. The state is kept at each prefix length in `marks`, for later calls to resume from."""
+        """Continues `tokens`. The state is kept at each prefix length in `marks`, for later calls to resume from.
+
+        Where calls end changes their rounding. So for a repeatable reply they end at `cuts`, which by default are the
+        marks, and it resumes only from a state that was reached through the same ones.
+        """
         text = self._checked(tokens, self.context - 1)
         if max_tokens is not None and max_tokens < 0:
             raise DeltaportError(f"max_tokens must be 0 or more, not {max_tokens}")
@@ -84,8 +89,10 @@ class Decoder:
             processors = [RepetitionPenalty(sampling.repetition_penalty, self._manifest.table_rows, text), *processors]
         sampler = Sampler(sampling, self._manifest.vocabulary, presence, processors)
 
+        pauses = (marks if cuts is None else cuts) if sampling.repeatable else None
+
         def reply(decoder: Decoder) -> Iterator[int]:
-            if (call := decoder._read(text, marks, sampling.repeatable, cancelled, generation)) is None:
+            if (call := decoder._read(text, marks, pauses, cancelled, generation)) is None:
                 return
             picks = decode(decoder.runner, call, sampler, decoder.speculator, stop, end, generation)
             for pick in islice(picks, end - len(text)):
@@ -151,22 +158,17 @@ class Decoder:
         self,
         prompt: list[int],
         marks: Collection[int],
-        repeatable: bool,
+        pauses: Collection[int] | None,
         cancelled: Callable[[], bool],
         report: Generation,
     ) -> Call | None:
-        """Returns the call that read the last token, unless it is cancelled.
-
-        Where calls end changes their rounding. So a `repeatable` prompt is cut by its own tokens alone, at the end of
-        each message, and resumes only from a state that was reached through the same cuts.
-        """
-        runner, sequence, pauses, self._cuts = self.runner, self.sequence, marks, None
-        if repeatable:
-            pauses = (np.flatnonzero(np.isin(prompt, self._manifest.chat.stop_tokens)) + 1).tolist() or marks
+        """Returns the call that read the last token, unless it is cancelled. `pauses` make that repeatable."""
+        runner, sequence, self._cuts = self.runner, self.sequence, None
+        if pauses is not None:
             self._cuts = cuts = list(runner.cut(sequence, 0, len(prompt), pauses))[:-1]
             marks = {max((cut for cut in cuts if cut <= mark), default=0) for mark in (*marks, len(prompt))}
         report.reused = self._resume(prompt[:-1], len(prompt), self._cuts)
-        for call in prefill(runner, sequence, prompt, pauses):
+        for call in prefill(runner, sequence, prompt, marks if pauses is None else pauses):
             if len(sequence) < len(prompt):
                 if self.drafter:  # not with the true next token, as another prompt may resume here with its own
                     self.drafter.follow(call, sequence.keys[-1])

@@ -11,6 +11,7 @@ from typing import Any
 from runtime.errors import DeltaportError
 from runtime.text.messages import Function, Tool, ToolCall
 from runtime.text.parser import Calling, Part, ReplyParser
+from runtime.text.seams import Seams
 from runtime.text.tools.forms import FORMS, Form
 from runtime.text.tools.objects import read_objects
 from runtime.text.tools.schema import read_tools
@@ -40,6 +41,17 @@ class Habits:
             return next((form for form in FORMS if _reads_back(form, _difference(answering, calling))), None)
         asked = (form for form in FORMS if re.search(re.escape(form.opening) + INSTRUCTION, answering))
         return next((form for form in asked if form.bodies[0] is read_objects), None)
+
+    @cached_property
+    def seams(self) -> Seams:
+        first, answer, second = ({"role": role, "content": "~"} for role in ("user", "assistant", "user"))
+        asking, answered = (self._try(self.adapt(chat)) for chat in ([first], [first, answer, second]))
+        _, *between = answered.split("~")
+        if len(between) != 3:
+            return Seams()
+        prompted = asking.partition("~")[2]
+        to_answer = os.path.commonprefix([prompted, between[0]])  # noqa: RUF071
+        return Seams(to_answer, between[1], ends_prompts=to_answer == prompted)
 
     def adapt(self, messages: list[Fields]) -> list[Fields]:
         """The messages in a shape of which the template loses nothing."""

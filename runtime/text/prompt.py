@@ -17,6 +17,7 @@ from runtime.errors import DeltaportError
 from runtime.text.habits import Fields, Habits
 from runtime.text.messages import Message, Messages, Tool, read_messages
 from runtime.text.parser import THINK, Part
+from runtime.text.seams import last_paragraph
 from runtime.text.stream import TextStream
 from runtime.text.template import Template
 
@@ -27,8 +28,6 @@ The tokenizer picks out control tokens first, and misses the broken spelling. It
 """
 UNKNOWN = "\ufdd2"
 """Stands for what a later request will say."""
-LONG_MESSAGE = 1000
-"""A message of this many characters may be a document with a question at its end."""
 
 
 class PromptTooLong(DeltaportError):
@@ -45,6 +44,8 @@ class Prompt:
     tokens: list[int]
     marks: tuple[int, ...] = ()
     """Lengths of the prefixes of `tokens` that later prompts are likely to share."""
+    cuts: tuple[int, ...] = ()
+    """Where calls end if the reply is to be repeatable. Later prompts of the same chat start with the same ones."""
     part: Part = Part.PLAIN
     """The part of its reply that the model starts in."""
 
@@ -120,7 +121,7 @@ class Tokenizer:
         """The prompt that continues raw text, with the tokenizer's start token if it has one."""
         if not text:
             raise DeltaportError("the prompt is empty")
-        return self._prompt(text, [_last_paragraph(text)], context, framed=True)
+        return self._prompt(text, forks := [last_paragraph(text)], forks, context, framed=True)
 
     def chat_prompt(self, messages: Messages, context: int, tools: Sequence[Tool] = (), **variables: Any) -> Prompt:
         """The prompt for the next reply, marked wherever a likely later prompt will part from it."""
@@ -128,12 +129,17 @@ class Tokenizer:
         if not any(message.content or message.role == "tool" for message in chat):
             raise DeltaportError("the prompt is empty")
         text = self._render(chat, tools, variables)
-        forks = []
-        for other in _likely_chats(chat, bool(tools)):
+
+        def fork(other: list[Message]) -> int:
             with suppress(DeltaportError):  # A chat that the template refuses will never come.
-                later = self._render(other, tools, variables)
-                forks.append(len(os.path.commonprefix([text, later])))  # noqa: RUF071
-        return replace(self._prompt(text, forks, context, framed=not self.template), part=self._first_part(text))
+                return len(os.path.commonprefix([text, self._render(other, tools, variables)]))  # noqa: RUF071
+            return 0
+
+        system, seams = [message for message in chat[:1] if message.role == "system"], self.habits.seams
+        opening = fork([*system, Message(role="user", content=UNKNOWN)]) if system or tools else 0
+        forks = [opening, *map(fork, _likely_chats(chat))]
+        cuts = [opening, *seams.answers(text), *seams.questions(text)] if seams.to_answer.strip() else forks
+        return replace(self._prompt(text, forks, cuts, context, not self.template), part=self._first_part(text))
 
     def _first_part(self, prompt: str) -> Part:
         if not self.template:
@@ -142,17 +148,21 @@ class Tokenizer:
             return Part.REASONING
         return Part.OPENING if self.can_think else Part.ANSWER
 
-    def _prompt(self, text: str, forks: list[int], context: int, framed: bool) -> Prompt:
-        """`forks` are the marks, counted in characters."""
+    def _prompt(self, text: str, forks: list[int], cuts: list[int], context: int, framed: bool) -> Prompt:
+        """`forks` are the marks. They and `cuts` are counted in characters."""
         if len(text) > 16 * context and len(text) > self._longest_token * context:  # Too long to be worth encoding.
             raise PromptTooLong(f"over {len(text) // self._longest_token:,}", context)
         encoding = self._encode(text, framed)
         tokens, offsets = encoding.ids, encoding.offsets
         if len(tokens) >= context:
             raise PromptTooLong(f"{len(tokens):,}", context)
-        # A retry has to run the last token again for its logits, so no mark lies beyond that.
-        marks = {min(bisect_right(offsets, fork, key=lambda span: span[1]), len(tokens) - 1) for fork in forks if fork}
-        return Prompt(text, tokens, tuple(sorted(mark for mark in marks if mark > 0)))
+
+        def lengths(places: list[int]) -> tuple[int, ...]:
+            """A retry has to run the last token again for its logits, so none lies beyond that."""
+            found = (bisect_right(offsets, place, key=lambda span: span[1]) for place in places if place)
+            return tuple(sorted({min(length, len(tokens) - 1) for length in found} - {0}))
+
+        return Prompt(text, tokens, lengths(forks), lengths(cuts))
 
     def _render(self, chat: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         # Tags in an earlier reply are the model's own markup, which the template may look for.
@@ -208,22 +218,12 @@ def _keep_as_text(value: Any, controls: re.Pattern[str]) -> Any:
     return value
 
 
-def _likely_chats(chat: list[Message], has_tools: bool) -> Iterable[list[Message]]:
+def _likely_chats(chat: list[Message]) -> Iterable[list[Message]]:
     """What may be asked next. Rendering these shows what a template keeps, without knowing the template."""
     question, answer = Message(role="user", content=UNKNOWN), Message(role="assistant", content=UNKNOWN)
     last = chat[-1]
     yield [*chat, answer, question]
     if last.role == "tool":
         yield [*chat, answer]
-    if has_tools or chat[0].role == "system":
-        yield [*(message for message in chat[:1] if message.role == "system"), question]
-    if last.content and (start := _last_paragraph(last.content)) and last.role == "user":
+    if last.content and (start := last_paragraph(last.content)) and last.role == "user":
         yield [*chat[:-1], Message(role="user", content=last.content[:start] + UNKNOWN)]
-
-
-def _last_paragraph(text: str) -> int:
-    """Where the question after a long document starts, or 0."""
-    for separator in ("\n\n", "\n"):
-        if (found := text.rstrip().rfind(separator)) >= LONG_MESSAGE:
-            return found + len(separator)
-    return 0

@@ -119,8 +119,7 @@ def test_the_trained_model_answers_after_its_reasoning_is_cut(tiny_bundle):
 
 @pytest.fixture(scope="module", params=["random_checkpoint", "tiny_checkpoint"])
 def warm_and_cold(request, make_bundle):
-    """Unquantized, because rounding activations to 8 bits blows up the last bit of a sum until it can decide a tie."""
-    bundle = make_bundle(request.getfixturevalue(request.param), "none")
+    bundle = make_bundle(request.getfixturevalue(request.param), "rtn")
     return Model.load(bundle, "cpu", 1024), Model.load(bundle, "cpu", 1024)
 
 

@@ -11,7 +11,16 @@ from runtime.engine import pace, sequence
 from runtime.engine.trial import Attempt, Trial
 from tests.checkpoints import llama, save_random
 from tests.families import checkpoint_of
-from tests.histories import END_OF_TURN, GREEDY, check_overflow, check_repeatable, eager, logits_of, save_overflowing
+from tests.histories import (
+    END_OF_TURN,
+    GREEDY,
+    check_overflow,
+    check_repeatable,
+    eager,
+    logits_of,
+    save_overflowing,
+    turns,
+)
 from tests.programs import random_tokens
 
 
@@ -37,10 +46,10 @@ def test_a_saved_state_gives_the_same_bits_in_another_process(bundle, guessed_be
     if not guessed_before:
         first.drafter = first.speculator = None
     prompt = [*random_tokens(30, below=4), END_OF_TURN, 1]
-    later = [*prompt, *first.generate(prompt, GREEDY, 8), END_OF_TURN, 3, 1, END_OF_TURN, 1]
+    later = [*prompt, *first.generate(prompt, GREEDY, 8, marks=turns(prompt)), END_OF_TURN, 3, 1, END_OF_TURN, 1]
     assert second.import_state(first.export_state(later))
-    generation = second.generate(later, GREEDY, 12)
-    assert logits_of(generation) == logits_of(fresh.generate(later, GREEDY, 12))
+    generation = second.generate(later, GREEDY, 12, marks=turns(later))
+    assert logits_of(generation) == logits_of(fresh.generate(later, GREEDY, 12, marks=turns(later)))
     assert generation.reused == (31 if guessed_before or not second.drafter else 0)
 
 

@@ -17,6 +17,19 @@ class DeltaportError(Exception):
     """Something that the user can mend. The message names the cause."""
 
 
+class PromptTooLong(DeltaportError):
+    def __init__(self, count: str, context: int, maximum: int | None) -> None:
+        """`count` is the prompt's length as it is to be shown, and `maximum` the model's longest context."""
+        if maximum is not None and context >= maximum:
+            advice = "Shorten it: no --context (context= in Python) can be larger for this model"
+        else:
+            advice = "Shorten it, or raise --context (context= in Python)"
+            advice += f" up to this model's maximum of {maximum:,}" if maximum else ""
+        super().__init__(
+            f"the prompt has {count} tokens, which leaves no room for a reply in a context of {context:,}. {advice}"
+        )
+
+
 def describe(error: ValidationError) -> str:
     """Puts pydantic's findings on one line."""
     findings = ((".".join(map(str, found["loc"])), found["msg"]) for found in error.errors())

@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from runtime.bundle import TEMPLATE, TOKENIZER, Bundle
-from runtime.errors import DeltaportError
+from runtime.errors import DeltaportError, PromptTooLong
 from runtime.text.habits import Fields, Habits
 from runtime.text.messages import Message, Messages, Tool, read_messages
 from runtime.text.parser import THINK, Part
@@ -30,14 +30,6 @@ UNKNOWN = "\ufdd2"
 """Stands for what a later request will say."""
 
 
-class PromptTooLong(DeltaportError):
-    def __init__(self, count: str, context: int) -> None:
-        super().__init__(
-            f"the prompt has {count} tokens, which leaves no room for a reply in a context of {context:,}. "
-            "Shorten it, or load the model with a larger context"
-        )
-
-
 @dataclass(frozen=True)
 class Prompt:
     text: str
@@ -48,19 +40,23 @@ class Prompt:
     """Where calls end if the reply is to be repeatable. Later prompts of the same chat start with the same ones."""
     part: Part = Part.PLAIN
     """The part of its reply that the model starts in."""
+    begun: str = ""
+    """The start of the answer, if the caller gave one. The prompt ends with it, and the model goes on from there."""
 
 
 class Tokenizer:
     """A checkpoint's tokenizer with its chat template. Without a template, a chat is its messages run together."""
 
-    def __init__(self, definition: str, template: str | None, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, definition: str, template: str | None, special_tokens: Mapping[str, str], max_context: int | None = None
+    ) -> None:
         """`definition` is the text of a tokenizer.json, and `special_tokens` holds variables such as `bos_token`."""
         try:
             self._backend = backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises nothing narrower.
             raise DeltaportError(f"{TOKENIZER} is damaged: {error}") from None
         self.template = None if template is None else Template(template)
-        self._special_tokens = dict(special_tokens)
+        self._special_tokens, self._max_context = dict(special_tokens), max_context
         self.habits = Habits(self._fill)
 
         # Tags such as <think> steer a chat too, although they are not marked special.
@@ -85,7 +81,7 @@ class Tokenizer:
             raise DeltaportError(
                 f"cannot read the tokenizer or the chat template in {bundle.folder}: {error}"
             ) from None
-        return cls(definition, template, bundle.manifest.chat.special_tokens)
+        return cls(definition, template, bundle.manifest.chat.special_tokens, bundle.manifest.max_context)
 
     @property
     def can_think(self) -> bool:
@@ -151,11 +147,11 @@ class Tokenizer:
     def _prompt(self, text: str, forks: list[int], cuts: list[int], context: int, framed: bool) -> Prompt:
         """`forks` are the marks. They and `cuts` are counted in characters."""
         if len(text) > 16 * context and len(text) > self._longest_token * context:  # Too long to be worth encoding.
-            raise PromptTooLong(f"over {len(text) // self._longest_token:,}", context)
+            raise PromptTooLong(f"over {len(text) // self._longest_token:,}", context, self._max_context)
         encoding = self._encode(text, framed)
         tokens, offsets = encoding.ids, encoding.offsets
         if len(tokens) >= context:
-            raise PromptTooLong(f"{len(tokens):,}", context)
+            raise PromptTooLong(f"{len(tokens):,}", context, self._max_context)
 
         def lengths(places: list[int]) -> tuple[int, ...]:
             """A retry has to run the last token again for its logits, so none lies beyond that."""

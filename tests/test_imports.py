@@ -35,7 +35,7 @@ def test_imports_go_one_way(package):
 @pytest.mark.parametrize("folder", EARLIER)
 def test_a_folder_of_the_runtime_imports_only_earlier_ones(folder):
     used = {module.split(".")[1] for module in imports(ROOT / "runtime" / folder) if module.startswith("runtime.")}
-    assert used <= EARLIER[folder] | {folder, "errors", "receipts"}
+    assert used <= EARLIER[folder] | {folder, "errors", "limits", "receipts"}
 
 
 def test_reading_a_checkpoint_needs_no_family():

@@ -13,7 +13,6 @@ from torch import Tensor
 from export.calibration.layerwise import FloatModel, StoredModel
 from export.graphs import write_programs
 from export.pipeline.layout import Layout, Shapes
-from export.pipeline.memory import memory_limit
 from export.pipeline.parity import check_graphs
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import Settings, pick_device
@@ -25,6 +24,7 @@ from runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest, Record
 from runtime.bundle.integrity import digest
 from runtime.engine import selftest
 from runtime.errors import DeltaportError
+from runtime.limits import memory_limit
 from runtime.providers.device import VERSION
 
 log = logging.getLogger(__name__)

@@ -45,6 +45,9 @@ class Cache(Record):
     def shape(self, rows: int) -> tuple[int, ...]:
         return 1, self.heads, rows, self.size
 
+    def nbytes(self, rows: int) -> int:
+        return self.heads * rows * self.size * (2 if self.dtype == "float16" else 4)
+
 
 class Next(Record):
     """The state or cache `of`, after the call."""

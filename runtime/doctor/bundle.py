@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from runtime.bundle import Bundle
 from runtime.doctor.machine import Finding, gib
-from runtime.doctor.memory import needed_bytes
-from runtime.engine.choice import AUTO, Speed, checked_context, find_gpu
+from runtime.engine.choice import AUTO, Speed, check_context, find_gpu
+from runtime.engine.memory import default_context, needed_bytes
 from runtime.engine.trial import try_device
 from runtime.errors import DeltaportError
 from runtime.providers.adapters import usable_bytes
@@ -17,10 +17,11 @@ from runtime.providers.directml import DirectML
 from runtime.providers.table import PROVIDERS
 
 
-def check_device(device: Device, context: int) -> Iterator[Finding]:
+def check_device(device: Device, context: int | None) -> Iterator[Finding]:
     """Tries the device as a first load does. Later loads go by this trial, in place of the one they remembered."""
     place = device.adapter.name if isinstance(device, Cpu) else f"{device.label} on {device.adapter.name}"
     if program := next(iter(device.programs.values()), None):
+        context = context or default_context(device, program)
         needed = needed_bytes(device.bundle.manifest, program, context)
         room = usable_bytes(device.adapter)
         need = f"{place}: needs about {gib(needed)} at context {context}"
@@ -41,7 +42,8 @@ def check_device(device: Device, context: int) -> Iterator[Finding]:
 
 def check_bundle(arguments: argparse.Namespace) -> Iterator[Finding]:
     bundle = Bundle.open(arguments.bundle, fresh=True)
-    context, manifest = checked_context(bundle, arguments.context), bundle.manifest
+    check_context(bundle, context := arguments.context)
+    manifest = bundle.manifest
     yield True, f"Bundle: {manifest.name} ({manifest.architecture}), format {manifest.format_version}"
     wishes, named = Wishes(arguments.adapter, arguments.threads), arguments.provider != AUTO
     for kind in [PROVIDERS[arguments.provider]] if named else PROVIDERS.values():

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from runtime.bundle import Bundle
 from runtime.engine import selftest
+from runtime.engine.memory import MAX_CONTEXT, default_context
 from runtime.engine.pace import Costs
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
@@ -16,9 +17,6 @@ from runtime.providers.errors import device_errors
 from runtime.providers.table import GPUS, PROVIDERS
 
 AUTO = "auto"
-DEFAULT_CONTEXT = 4096
-MAX_CONTEXT = 2**21
-"""Well within what two digits of a position can count."""
 TYPICAL_PROMPT, TYPICAL_REPLY = 512, 256
 """The turn, in tokens, by whose time providers are compared."""
 
@@ -57,7 +55,7 @@ def open_engine(bundle: Bundle, provider: str, context: int | None, wishes: Wish
         raise DeltaportError("an adapter can be chosen only for a GPU, not with provider cpu")
     if wishes.threads is not None and not 1 <= wishes.threads <= 1024:
         raise DeltaportError(f"threads must be between 1 and 1024, not {wishes.threads}")
-    context = checked_context(bundle, context)
+    check_context(bundle, context)
     if provider == AUTO:
         return _fastest(bundle, context, wishes)
     try:
@@ -80,15 +78,10 @@ def in_float32(runner: Runner, context: int) -> Engine | None:
     return Engine(plain, plain.start(context), [])
 
 
-def checked_context(bundle: Bundle, context: int | None) -> int:
-    manifest = bundle.manifest
-    longest = min(manifest.max_context or MAX_CONTEXT, MAX_CONTEXT)
-    if context is None:
-        attends = any(program.caches for program in manifest.programs.values())
-        return min(DEFAULT_CONTEXT, longest) if attends else longest
-    if not 2 <= context <= longest:
+def check_context(bundle: Bundle, context: int | None) -> None:
+    longest = min(bundle.manifest.max_context or MAX_CONTEXT, MAX_CONTEXT)
+    if context is not None and not 2 <= context <= longest:
         raise DeltaportError(f"context must be between 2 and {longest:,} for this model, not {context:,}")
-    return context
 
 
 def find_gpu(kind: type[Device], bundle: Bundle, wishes: Wishes) -> Device:
@@ -101,7 +94,7 @@ def find_gpu(kind: type[Device], bundle: Bundle, wishes: Wishes) -> Device:
     return device
 
 
-def _fastest(bundle: Bundle, context: int, wishes: Wishes) -> Engine:
+def _fastest(bundle: Bundle, context: int | None, wishes: Wishes) -> Engine:
     sound, faults = list[tuple[Device, Trial]](), dict[str, str]()
     for kind in GPUS:
         try:
@@ -133,14 +126,14 @@ def _fastest(bundle: Bundle, context: int, wishes: Wishes) -> Engine:
     return replace(engine, notes=[f"Running on the CPU, not on {why}.", *engine.notes])
 
 
-def _load(device: Device, trial: Trial, context: int) -> Engine:
+def _load(device: Device, trial: Trial, context: int | None) -> Engine:
     if trial.fault:
         raise DeltaportError(trial.fault)
     passed = trial.attempts[-1]
     notes = [f"Using the plainer, slower graphs {b.program!r}, because {a.fault}." for a, b in pairwise(trial.attempts)]
     with device_errors():
         runner = Runner(device, device.programs[passed.program], passed.seconds)
-        sequence = runner.start(context)
+        sequence = runner.start(context or default_context(device, runner.program))
         runner.read(sequence, [0]).scores()  # graphs load on first use, and a model that does not fit should fail here
         runner.rewind(sequence, 0)
     return Engine(runner, sequence, notes, passed.costs)

@@ -17,7 +17,7 @@ from runtime.engine.sequence import Sequence
 from runtime.providers.errors import DeviceOverloaded, device_errors
 
 LONGEST_CALL = 0.6
-"""In seconds. Windows resets a GPU whose call takes 2, and attention slows calls down as the context fills."""
+"""In seconds, from an empty state. It leaves room for attention to slow a call down threefold."""
 SHORT_PROMPT = 64
 """The one width for prompts that is used beside the widest. On DirectML each costs a compilation, and its memory."""
 _GUESSES = 4

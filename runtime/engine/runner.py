@@ -20,6 +20,10 @@ FAST_TOKEN = 0.02
 """A GPU that takes no more seconds for a token loses a share worth saving to each round trip."""
 _UNTIMED_OVERHEAD = 64
 """Where nothing was timed, a call is taken to cost as much as this many tokens, beside its own."""
+_DOUBLING_DEPTH = 8192
+"""A cautious guess at the depth where a call takes twice as long. For Qwen3.5 it is about 20,000."""
+_LONGEST_DEEP_CALL = 1.2
+"""In seconds. Windows resets a GPU whose call takes 2."""
 _LAST = {"hidden": "last"}
 
 
@@ -102,7 +106,12 @@ class Runner:
             """Padding never makes the caches grow."""
             return start + width <= sequence.capacity_for(start + min(width, tokens)) + sequence.spare
 
-        widths = [width for width in self.widths if fits(width) or not self.program.padded]
+        def is_short(width: int) -> bool:
+            """Attention slows calls down as the context fills."""
+            slowdown = 1 + start / _DOUBLING_DEPTH
+            return width <= VERIFY_WIDTH or slowdown <= 3 or slowdown * self.seconds[width] <= _LONGEST_DEEP_CALL
+
+        widths = [width for width in self.widths if (fits(width) and is_short(width)) or not self.program.padded]
         if tokens >= widths[-1]:
             return widths[-1]
         return min(tokens, min(widths, key=lambda width: math.ceil(tokens / width) * self.seconds[width]))

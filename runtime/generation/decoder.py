@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from runtime.engine.drafter import Drafter
 from runtime.engine.runner import Call
 from runtime.engine.scores import NotFinite
 from runtime.engine.sequence import Arrays
-from runtime.errors import DeltaportError
+from runtime.errors import DeltaportError, PromptTooLong
 from runtime.generation.loop import decode, prefill
 from runtime.generation.prefixes import PrefixCache
 from runtime.generation.sampling import Processor, RepetitionPenalty, Sampler, Sampling
@@ -26,12 +27,13 @@ logger = logging.getLogger(__name__)
 
 LOGITS_AT_ONCE = 64
 """Rows in a block of `stream_logits`."""
+LONGEST_ASIDE = 4096
 
 T = TypeVar("T")
 
 
 class Decoder:
-    """It works on one sequence at a time, and is not thread-safe."""
+    """It serves one request at a time, and is not thread-safe."""
 
     def __init__(self, engine: Engine, speculate: bool, state_budget: int) -> None:
         self.runner, self.sequence, self.notes = engine.runner, engine.sequence, engine.notes
@@ -42,6 +44,7 @@ class Decoder:
         self.drafter = Drafter(self.runner, self.sequence) if speculates and program.graph("draft") else None
         self.speculator = Speculator(self.runner, self.drafter, engine.costs) if speculates else None
         self._manifest, self._origin = device.bundle.manifest, np.frombuffer(program.fingerprint.encode(), np.uint8)
+        self._engine = engine
         self._current: Work[Any] | None = None
         self._cuts: list[int] | None = None
         """Those of the latest prompt, if its reply is repeatable."""
@@ -59,7 +62,7 @@ class Decoder:
                     yield np.stack([scores.fetch() for scores in call.all_scores()])
                     done = len(decoder.sequence)
 
-        work = Work(self._in_range(blocks))
+        work = Work(self._seat(prompt)._in_range(blocks))
         self._hand_to(work)
         return work
 
@@ -106,7 +109,7 @@ class Decoder:
                     return
             generation.finish = "length" if end - start == max_tokens else "context"
 
-        generation = Generation(self._in_range(reply))
+        generation = Generation(self._seat(text)._in_range(reply))
         self._hand_to(generation)
         return generation
 
@@ -114,7 +117,8 @@ class Decoder:
         """Arrays with which `import_state` lets a later process resume within `tokens`. May be empty."""
         self._hand_to(None)
         with device_errors():
-            arrays = self.prefixes.export(list(tokens), self._cuts)
+            seat = self._seat(keys := list(tokens))
+            arrays = seat.prefixes.export(keys, seat._cuts)
         return arrays | {"origin": self._origin, "drafted": np.array(self.drafter is not None)} if arrays else {}
 
     def import_state(self, arrays: Mapping[str, np.ndarray]) -> bool:
@@ -127,6 +131,20 @@ class Decoder:
         """Ends any work, and lets go of the device's weights. Its other buffers go with this object."""
         self._hand_to(None)
         self.runner.device.close()
+
+    def _seat(self, prompt: list[int]) -> "Decoder":
+        """A short request of its own, such as for a chat's title, leaves a long history where it is on the device."""
+        is_aside = len(prompt) <= LONGEST_ASIDE and len(self.sequence) > max(LONGEST_ASIDE // 2, 2 * len(prompt))
+        if is_aside and self.runner.program.caches and 2 * self.prefixes.known(prompt)[0] < len(prompt):
+            with device_errors():
+                return self._aside
+        return self
+
+    @cached_property
+    def _aside(self) -> "Decoder":
+        engine = replace(self._engine, sequence=self.runner.start(self.context))
+        self.prefixes.budget -= (budget := self.prefixes.budget // 4)
+        return Decoder(engine, self.speculator is not None, budget)
 
     def _in_range(self, work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
         """If the model's activations overflow float16, `work` is called again, to go on in float32."""
@@ -146,8 +164,8 @@ class Decoder:
         logger.warning(self.notes[-1])
         return Decoder(engine, False, self.prefixes.budget)
 
-    def _resume(self, keys: list[int], needed: int, cuts: list[int] | None = None) -> int:
-        reused = self.prefixes.resume(keys, cuts)
+    def _resume(self, keys: list[int], needed: int, cuts: list[int] | None = None, marks: Collection[int] = ()) -> int:
+        reused = self.prefixes.resume(keys, cuts, marks)
         if cuts is not None and self.runner.program.attends_whole_caches:  # their size then shapes the rounding, too
             self.sequence.reserve(next(end for end in (*cuts, needed) if end > reused), slack=1)
         else:
@@ -167,7 +185,7 @@ class Decoder:
         if pauses is not None:
             self._cuts = cuts = list(runner.cut(sequence, 0, len(prompt), pauses))[:-1]
             marks = {max((cut for cut in cuts if cut <= mark), default=0) for mark in (*marks, len(prompt))}
-        report.reused = self._resume(prompt[:-1], len(prompt), self._cuts)
+        report.reused = self._resume(prompt[:-1], len(prompt), self._cuts, marks)
         for call in prefill(runner, sequence, prompt, marks if pauses is None else pauses):
             if len(sequence) < len(prompt):
                 if self.drafter:  # not with the true next token, as another prompt may resume here with its own
@@ -188,10 +206,7 @@ class Decoder:
         if len(outside := ids[(ids < 0) | (ids >= self._manifest.table_rows)]):
             raise DeltaportError(f"token id {outside[0]} is outside the range 0 to {self._manifest.table_rows - 1}")
         if len(ids) > limit:
-            raise DeltaportError(
-                f"the prompt has {len(ids):,} tokens, too many for a context of {self.context:,}. "
-                "Shorten it, or load the model with a larger context"
-            )
+            raise PromptTooLong(f"{len(ids):,}", self.context, self._manifest.max_context)
         return ids.tolist()
 
     def _hand_to(self, work: Work[Any] | None) -> None:

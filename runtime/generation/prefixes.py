@@ -1,6 +1,6 @@
 """Resumes from earlier work. A recurrent state cannot be rewound, so snapshots of it are kept."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,29 +28,33 @@ class PrefixCache:
         self.runner, self.sequence, self.budget = runner, sequence, budget
         self.snapshots: list[Snapshot] = []
 
-    def resume(self, keys: list[int], cuts: list[int] | None = None) -> int:
-        """Puts the sequence at the longest known prefix of `keys`, and returns its length.
+    def known(self, keys: list[int], cuts: list[int] | None = None) -> tuple[int, Snapshot | None]:
+        """The length of the longest prefix of `keys` to resume from, and its snapshot, unless the sequence has it.
 
         With `cuts`, only a prefix counts that was read in calls that ended there. It is then the same to the last bit.
         """
-        sequence, wanted = self.sequence, np.array(keys, np.int64)
-        shared = _shared(sequence, wanted, cuts)
-        length, best = shared if self.runner.can_rewind(sequence, shared) else 0, None
+        wanted = np.array(keys, np.int64)
+        shared = _shared(self.sequence, wanted, cuts)
+        length, best = shared if self.runner.can_rewind(self.sequence, shared) else 0, None
         for snapshot in self.snapshots:
             usable = _shared(snapshot, wanted, cuts)
             # Attention caches can be cut anywhere, but a recurrent state serves only at the end of what it has read.
-            if usable > length and (usable == len(snapshot.keys) or not sequence.recurrent):
+            if usable > length and (usable == len(snapshot.keys) or not self.sequence.recurrent):
                 length, best = usable, snapshot
-        if best is not None and best.caches is not None:  # only rows that equal its own can stay
-            shared = _shared(sequence, wanted, best.cuts)
-        self._evacuate(kept := min(length, shared))
+        return length, best
+
+    def resume(self, keys: list[int], cuts: list[int] | None = None, marks: Collection[int] = ()) -> int:
+        """Puts the sequence at what is `known`, and returns its length. Snapshots at `marks` count as used, too."""
+        sequence, (length, best) = self.sequence, self.known(keys, cuts)
+        if best is None or best.caches is None:
+            self._evacuate(kept := length)
+        else:  # only rows that equal its own can stay
+            self._evacuate(kept := min(length, _shared(sequence, best.keys, best.cuts)))
         if best is None:
             self.runner.rewind(sequence, length)
         else:
-            self.snapshots.sort(key=lambda snapshot: snapshot is best)
-            caches = {name: rows[:, :, :length] for name, rows in (best.caches or {}).items() if kept < length}
-            self.runner.restore(sequence, keys[:length], kept, best.states | caches)
-            sequence.cuts = [cut for cut in best.cuts if cut <= length]
+            self._restore(best, length, kept)
+        self.snapshots.sort(key=lambda s: (s is best, len(s.keys) in marks and _common(s.keys, keys) == len(s.keys)))
         self._trim()
         return length
 
@@ -91,15 +95,30 @@ class PrefixCache:
         self.snapshots.append(Snapshot(keys, arrays.get("cuts", keys[:0]).ravel().tolist(), states, caches))
         return True
 
+    def _restore(self, snapshot: Snapshot, length: int, kept: int) -> None:
+        caches = {name: rows[:, :, :length] for name, rows in (snapshot.caches or {}).items() if kept < length}
+        self.runner.restore(self.sequence, snapshot.keys[:length].tolist(), kept, snapshot.states | caches)
+        self.sequence.cuts = [cut for cut in snapshot.cuts if cut <= length]
+        for other in [other for other in self.snapshots if other.caches is snapshot.caches]:
+            if len(other.keys) <= length:
+                other.caches = None
+
     def _evacuate(self, kept: int) -> None:
         """Copies the caches to the host for the snapshots that need more than their first `kept` rows."""
-        if any(snapshot.caches is None and len(snapshot.keys) > kept for snapshot in self.snapshots):
-            if self.sequence.settled:  # the conversation is being left, and may come back after its last reply
-                self.mark()
-            caches = self.sequence.caches()
-            for snapshot in self.snapshots:
-                if snapshot.caches is None and len(snapshot.keys) > kept:
-                    snapshot.caches = caches
+
+        def endangered() -> list[Snapshot]:
+            return [snapshot for snapshot in self.snapshots if snapshot.caches is None and len(snapshot.keys) > kept]
+
+        if not endangered():
+            return
+        if sum(cache.nbytes(len(self.sequence)) for cache in self.runner.program.caches.values()) > self.budget:
+            self.snapshots = [snapshot for snapshot in self.snapshots if snapshot not in endangered()]
+            return  # the copy would only push out all others
+        if self.sequence.settled:  # the conversation is being left, and may come back after its last reply
+            self.mark()
+        caches = self.sequence.caches()
+        for snapshot in endangered():
+            snapshot.caches = caches
 
     def _trim(self) -> None:
         def size() -> int:

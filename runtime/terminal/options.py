@@ -27,7 +27,7 @@ def add_model_options(parser: ArgumentParser, optional: bool = False) -> None:
     add = group.add_argument
     add("--provider", choices=(AUTO, *PROVIDERS), default=AUTO, help="auto takes the fastest, and no other falls back")
     add("--adapter", type=adapter, help="a GPU's index or a part of its name, as runtime.doctor lists them")
-    add("--context", type=positive, metavar="N", help="tokens that prompt and reply can have together (default: 4096)")
+    add("--context", type=positive, metavar="N", help="tokens of prompt and reply (default: the most that fit)")
     add("--threads", type=positive, metavar="N", help="CPU threads")
     add("--no-speculate", dest="speculate", action="store_false", help="decode one token at a time")
     add("--state-budget", type=positive, default=STATE_BUDGET >> 20, metavar="MIB", help="memory for kept states")

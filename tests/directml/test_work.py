@@ -6,7 +6,7 @@ from operator import attrgetter
 import pytest
 
 from runtime import Model
-from runtime.doctor.memory import needed_bytes
+from runtime.engine.memory import needed_bytes
 from runtime.generation.sampling import Sampling
 from runtime.providers.adapters import choose_adapter, list_adapters, usable_bytes
 from tests.checkpoints import qwen, save_random

@@ -8,9 +8,10 @@ import pytest
 from export.build import build
 from export.graphs.targets import TARGETS
 from runtime.engine import sequence
+from runtime.generation import decoder as decoder_module
 from tests.checkpoints import llama, mean_kl, reference, save_random
-from tests.histories import check_overflow, check_repeatable, eager, save_overflowing
-from tests.programs import check_guesses, logits_in_calls, open_program, random_tokens, self_test_error
+from tests.histories import check_overflow, check_repeatable, eager, logits_of, save_overflowing
+from tests.programs import LIKELIEST, check_guesses, logits_in_calls, open_program, random_tokens, self_test_error
 
 
 def test_every_width_matches_the_cpu(random_bundle, program):
@@ -40,6 +41,16 @@ def test_logits_equal_those_of_a_cold_start_to_the_last_bit(random_bundle, best,
     monkeypatch.setattr(sequence, "FIRST_CAPACITY", 32)
     warm, fresh = (eager(random_bundle, best, 100, fast=True, widest=64) for _ in range(2))
     check_repeatable(warm, fresh, requests=8, longest=25)
+
+
+def test_a_short_request_leaves_a_long_history_on_the_device(random_bundle, best, monkeypatch):
+    monkeypatch.setattr(decoder_module, "LONGEST_ASIDE", 16)
+    decoder, history = open_program(random_bundle, best, 64, budget=0, widest=16), random_tokens(40)
+    title, expected = (logits_of(decoder.generate(prompt, LIKELIEST, 3)) for prompt in ([7, 8], history))
+    reply = list(decoder.generate(history[:-1], LIKELIEST, 1))
+    assert (logits_of(decoder.generate([7, 8], LIKELIEST, 3)), len(reply)) == (title, 1)
+    resumed = decoder.generate(history, LIKELIEST, 3)
+    assert (list(resumed), resumed.reused) == ([token for token, _ in expected], 39)
 
 
 def test_an_activation_beyond_float16_gives_the_cpus_reply_and_harms_no_other(make_bundle, best, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from export.build import build
-from export.pipeline import memory
+from runtime import limits
 from runtime.errors import DeltaportError, run_command
 
 
@@ -23,8 +23,8 @@ def test_a_build_that_a_container_would_kill_is_refused(random_checkpoint, tmp_p
     for name, content in (files | {"cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
     with pytest.raises(DeltaportError, match=r"of memory, and its container .* 500(\.0)? MB"):
         build(random_checkpoint, tmp_path / "bundle", quant="rtn")
 

@@ -59,6 +59,13 @@ def test_auto_takes_the_fastest_and_says_why(random_bundle, trials, seconds, win
     assert all(f"writes {1 / each:.1f} tokens" in model.notes[0] for each in (0.1, seconds))
 
 
+@pytest.mark.parametrize(("mebibytes", "context"), [(8192, 65536), (290, 16384), (1, 4096)])
+def test_the_default_context_is_the_models_own_or_the_most_that_fits(random_bundle, gpus, trials, mebibytes, context):
+    gpus["webgpu"].card = Adapter(0, "Radeon", "1.0", 0, mebibytes << 20)
+    sequence = Model.load(random_bundle, "webgpu").decoder.sequence
+    assert (sequence.context, sequence.capacity) == (context, 2048)
+
+
 def test_trials_are_remembered_by_bundle_device_and_driver(random_bundle, make_bundle, random_checkpoint, gpus, trials):
     def tried(bundle=random_bundle):
         trials["tried"].clear()
@@ -153,3 +160,9 @@ def test_a_width_that_does_not_fit_the_memory_is_left_out(runner, monkeypatch):
 def test_a_prompt_is_cut_by_what_calls_cost(runner, overhead, tokens, span):
     runner.seconds = {width: overhead + width for width in (1, 16, 64, 512)}
     assert next(runner.cut(runner.start(1024), 0, tokens)) == span
+
+
+@pytest.mark.parametrize(("seconds", "depth", "width"), [(0.5, 10_000, 512), (0.5, 20_000, 64), (0.1, 20_000, 512)])
+def test_calls_narrow_where_attention_would_make_them_too_long(runner, seconds, depth, width):
+    runner.seconds = {width: seconds * (64 + width) / 576 for width in (1, 16, 64, 512)}
+    assert next(runner.cut(runner.start(65536), depth, depth + 2000)) == depth + width

@@ -120,7 +120,7 @@ def test_a_displaced_generation_says_so(hybrid):
         ([288], "outside the range"),
         ([-1], "outside the range"),
         ([1.5], "integers"),
-        ([1] * 64, "too many"),
+        ([1] * 64, "raise --context .* maximum of 65,536"),
     ],
 )
 def test_bad_prompts_are_refused_at_once(hybrid, tokens, message):

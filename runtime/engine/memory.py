@@ -2,11 +2,17 @@
 
 import math
 
-import numpy as np
-
 from runtime.bundle import Manifest, Program
 from runtime.bundle.ports import Weight
+from runtime.limits import memory_limit
+from runtime.providers.adapters import usable_bytes
+from runtime.providers.device import Device
 
+MAX_CONTEXT = 2**21
+"""Well within what two digits of a position can count."""
+_LEAST_CONTEXT = 4096
+_SHARE = 0.8
+"""The rest of the memory is for the system, other programs and kept states."""
 MIB = 1 << 20
 _REPACKED = 1.7
 """The CPU's copy of a quantized matrix has float32 scales and sums, and the first copy lives until it is made."""
@@ -18,12 +24,24 @@ _EXPERTS_AT_ONCE = 2**27
 
 
 def needed_bytes(manifest: Manifest, program: Program, context: int) -> int:
-    states = sum(_nbytes(state.shape, state.dtype) for state in program.states.values())
-    caches = [_nbytes(cache.shape(context), cache.dtype) for cache in program.caches.values()]
+    states = sum(4 * math.prod(state.shape) for state in program.states.values())
+    caches = [cache.nbytes(context) for cache in program.caches.values()]
     held = _weights(manifest, program) + (3 if program.graph("advance") else 2) * states + sum(caches)
     if program.provider == "cpu":
         return held + sum(caches) // 2 + 256 * MIB  # the old caches live until the new ones are filled
     return held + _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
+
+
+def default_context(device: Device, program: Program) -> int:
+    """The model's own, or else the largest power of two that fits. What is free at the moment has no say in it."""
+    manifest = device.bundle.manifest
+    context = min(manifest.max_context or MAX_CONTEXT, MAX_CONTEXT)
+    if not program.caches or needed_bytes(manifest, program, context) <= _SHARE * device.adapter.dedicated_bytes:
+        return context
+    room = _SHARE * (memory_limit()[0] if device.provider == "cpu" else usable_bytes(device.adapter))
+    while context > _LEAST_CONTEXT and needed_bytes(manifest, program, context) > room:
+        context = 1 << (context - 1).bit_length() - 1
+    return context
 
 
 def _weights(manifest: Manifest, program: Program) -> int:
@@ -52,7 +70,3 @@ def _scratch(manifest: Manifest, program: Program) -> int:
 
 def _table_weights(manifest: Manifest) -> int:
     return manifest.table_rows * manifest.tensors["head.embedding_scale"].shape[0]
-
-
-def _nbytes(shape: tuple[int, ...], dtype: str) -> int:
-    return math.prod(shape) * np.dtype(dtype).itemsize

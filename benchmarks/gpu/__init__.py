@@ -1,0 +1,1 @@
+"""deltaport beside its peers on a GPU."""

@@ -10,10 +10,17 @@ if TYPE_CHECKING:
     from runtime.conversation import Conversation
     from runtime.errors import DeltaportError
     from runtime.model import Model
+    from runtime.text.logprobs import Logprob
     from runtime.text.messages import Message
 
-__all__ = ["Conversation", "DeltaportError", "Message", "Model"]
-_HOMES = {"Conversation": "conversation", "DeltaportError": "errors", "Message": "text.messages", "Model": "model"}
+__all__ = ["Conversation", "DeltaportError", "Logprob", "Message", "Model"]
+_HOMES = {
+    "Conversation": "conversation",
+    "DeltaportError": "errors",
+    "Logprob": "text.logprobs",
+    "Message": "text.messages",
+    "Model": "model",
+}
 
 
 def __getattr__(name: str) -> object:

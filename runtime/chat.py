@@ -59,7 +59,8 @@ def main() -> None:
     prompt = "\n".join(read_lines()) if arguments.prompt == "-" else arguments.prompt
     if prompt is not None and not prompt.strip():
         raise DeltaportError("the prompt is empty")
-    sampling = {name: value for name in SamplingOptions.__annotations__ if (value := vars(arguments)[name]) is not None}
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    sampling = {name: given[name] for name in SamplingOptions.__annotations__ if name in given}
     Sampling(**sampling)  # Refuses bad values before the long load.
 
     model = load_model(arguments)

@@ -58,14 +58,14 @@ class Conversation:
             next_prompt = self.model.tokenizer.encode_chat(messages, self._tools, **self._variables)
         except DeltaportError:  # The messages are worth saving even if this template refuses them.
             next_prompt = []
-        chat.write(Path(file).expanduser(), self.model.decoder.export_state(next_prompt))
+        chat.write(Path(file).expanduser(), self.model.in_turn(lambda decoder: decoder.export_state(next_prompt)))
 
     def load(self, file: str | Path) -> bool:
         """Returns whether the saved state could be used too. If not, the next reply reads the history first."""
         file = Path(file).expanduser()
         chat = SavedChat.read(file)
         state = read_state(file)
-        resumed = bool(state) and self.model.decoder.import_state(state)
+        resumed = bool(state) and self.model.in_turn(lambda decoder: decoder.import_state(state))
         self.system, self.think = chat.system, chat.think if self.model.can_think else None
         self.dropped, self.messages = list(chat.dropped), list(chat.messages)
         return resumed

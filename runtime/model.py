@@ -1,11 +1,13 @@
 """The public face of the runtime: a bundle, loaded on a device."""
 
+import gc
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 
@@ -15,7 +17,8 @@ from runtime.errors import DeltaportError
 from runtime.generation.decoder import Decoder
 from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampling
-from runtime.generation.work import Generation
+from runtime.generation.turns import CLOSED, Cancel, Line
+from runtime.generation.work import Generation, Work, in_line
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
 from runtime.text.messages import Messages, Tool
@@ -25,6 +28,11 @@ from runtime.text.tools.forms import FORMS
 from runtime.text.tools.schema import read_tools
 
 logger = logging.getLogger(__name__)
+
+MOST_COUNTED = 2**22
+"""`count_tokens` refuses a prompt with this many."""
+
+T = TypeVar("T")
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -36,14 +44,18 @@ class SamplingOptions(TypedDict, total=False):
     min_p: float | None
     presence_penalty: float | None
     repetition_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     seed: int | None
 
 
 class Model:
-    """Every call takes the whole history, and reuses what earlier calls computed. It runs one call at a time."""
+    """Every call takes the whole history, and reuses what earlier calls computed. Calls take turns."""
 
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer, decoder: Decoder) -> None:
-        self.bundle, self.tokenizer, self.decoder = bundle, tokenizer, decoder
+        self.bundle, self.tokenizer = bundle, tokenizer
+        self._decoder: Decoder | None = decoder
+        self._line = Line()
         self.name = bundle.manifest.name
         self._stop_tokens = frozenset(bundle.manifest.chat.stop_tokens)
 
@@ -66,6 +78,27 @@ class Model:
         for note in engine.notes:
             logger.warning(note)
         return cls(bundle, tokenizer, Decoder(engine, speculate, state_budget))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every unfinished call, and gives back the model's memory and files."""
+        self._line.close()
+        decoder, self._decoder = self._decoder, None
+        if decoder:
+            decoder.close()
+            del decoder
+            gc.collect()
+
+    @property
+    def decoder(self) -> Decoder:
+        if self._decoder is None:
+            raise DeltaportError(CLOSED)
+        return self._decoder
 
     @property
     def provider(self) -> str:
@@ -98,7 +131,9 @@ class Model:
 
     def stream_logits(self, token_ids: Sequence[int]) -> Iterator[np.ndarray]:
         """Yields the rows of `logits` in blocks, for texts whose logits would not fit in memory."""
-        return self.decoder.stream_logits(token_ids)
+        blocks = in_line(self._line, lambda: cast(Work[np.ndarray], self.decoder.stream_logits(token_ids)))
+        blocks.join(self._line, Cancel())
+        return blocks
 
     def generate(
         self,
@@ -111,7 +146,11 @@ class Model:
     ) -> Generation:
         """Yields the ids of the tokens that follow, up to a stop token, `max_tokens` or the end of the context."""
         stop = frozenset() if ignore_stop else self._stop_tokens
-        return self.decoder.generate(token_ids, self.sampling(**sampling), max_tokens, stop=stop, cancel=cancel)
+        values, cancel = self.sampling(**sampling), Cancel(cancel)
+        start = partial(self.decoder.generate, token_ids, values, max_tokens, stop=stop, cancel=cancel)
+        generation = in_line(self._line, start)
+        generation.join(self._line, cancel)
+        return generation
 
     def complete(
         self,
@@ -119,6 +158,9 @@ class Model:
         max_tokens: int | None = None,
         *,
         stop: str | Sequence[str] = (),
+        response_format: Mapping[str, Any] | None = None,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
         cancel: Event | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Reply:
@@ -126,8 +168,10 @@ class Model:
         start = (
             self.tokenizer.text_prompt(prompt, self.context) if isinstance(prompt, str) else Prompt("", list(prompt))
         )
-        request = Request(start, self.sampling(**sampling), max_tokens, self._stop_tokens, cancel=cancel)
-        return Reply(self.decoder, self.tokenizer, request, ReplyParser(Part.PLAIN, stop))
+        _unconstrained(response_format, "auto")
+        values = self.sampling(**sampling)
+        request = Request(start, values, max_tokens, self._stop_tokens, None, cancel, logprobs, top_logprobs)
+        return Reply(self.decoder, self._line, self.tokenizer, request, ReplyParser(Part.PLAIN, stop))
 
     def chat(
         self,
@@ -137,7 +181,11 @@ class Model:
         think: bool | None = None,
         reasoning_budget: int | None = None,
         tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = "auto",
         parallel_tool_calls: bool = True,
+        response_format: Mapping[str, Any] | None = None,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
         stop: str | Sequence[str] = (),
         template_variables: Mapping[str, Any] | None = None,
         cancel: Event | None = None,
@@ -149,9 +197,34 @@ class Model:
         variables = self.tokenizer.template_variables(False if reasoning_budget == 0 else think, template_variables)
         prompt = self.tokenizer.chat_prompt(messages, self.context, tools or (), **variables)
         values = self.sampling(thinking=prompt.part is Part.REASONING, **sampling)
-        request = Request(prompt, values, max_tokens, self._stop_tokens, reasoning_budget, cancel)
-        parser = ReplyParser(prompt.part, stop, self._calling(tools, parallel_tool_calls) if tools else None)
-        return Reply(self.decoder, self.tokenizer, request, parser)
+        _unconstrained(response_format, tool_choice)
+        request = Request(
+            prompt, values, max_tokens, self._stop_tokens, reasoning_budget, cancel, logprobs, top_logprobs
+        )
+        calling = self._calling(tools, parallel_tool_calls) if tools and tool_choice != "none" else None
+        parser = ReplyParser(prompt.part, stop, calling, prompt.begun)
+        return Reply(self.decoder, self._line, self.tokenizer, request, parser)
+
+    def count_tokens(
+        self,
+        messages: Messages,
+        *,
+        think: bool | None = None,
+        tools: Sequence[Tool] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> int:
+        """The `prompt_tokens` of the same call of `chat`, even beyond the context. It does not wait for a turn."""
+        variables = self.tokenizer.template_variables(think, template_variables)
+        return len(self.tokenizer.chat_prompt(messages, MOST_COUNTED, tools or (), **variables).tokens)
+
+    def in_turn(self, work: Callable[[Decoder], T]) -> T:
+        """Runs `work` while no other call is using the decoder."""
+
+        def steps() -> Generator[list[T]]:
+            yield [work(self.decoder)]
+
+        [[result]] = self._line.join(steps(), Cancel())
+        return result
 
     def sampling(self, thinking: bool = False, **options: Unpack[SamplingOptions]) -> Sampling:
         """The checkpoint's defaults, overlaid with `options`."""
@@ -171,3 +244,8 @@ class Model:
             known = ", ".join(form.name for form in FORMS)
             raise DeltaportError(f"this model cannot take tools: it writes calls in none of the known forms ({known})")
         return Calling(form, read_tools(tools), parallel)
+
+
+def _unconstrained(response_format: Mapping[str, Any] | None, tool_choice: object) -> None:
+    if (response_format or {}).get("type", "text") != "text" or tool_choice not in (None, "auto", "none"):
+        raise DeltaportError("this response_format or tool_choice cannot be enforced")

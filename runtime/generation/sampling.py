@@ -1,9 +1,10 @@
 """Picks tokens from logits, exactly, while reading as few of them from the device as it can."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Protocol
 
 import numpy as np
@@ -15,11 +16,12 @@ from runtime.errors import DeltaportError
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in the order: repetition and presence penalty, temperature, top-k, top-p, min-p."""
+    """Applied in the order: repetition penalty, bias, the other penalties, temperature, top-k, top-p, min-p."""
 
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int = 0
+    """0 and -1 keep all."""
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -27,6 +29,10 @@ class Sampling:
     seed: int | None = None
     repetition_penalty: float = 1.0
     """Divides the positive logits, and multiplies the negative ones, of each token in the prompt or the reply."""
+    frequency_penalty: float = 0.0
+    """Subtracted from a token's logit for each time that the reply holds it."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    """Added to the logits of these tokens."""
 
     @property
     def repeatable(self) -> bool:
@@ -36,14 +42,18 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, valid, allowed in (
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", self.top_k >= 0 and self.top_k % 1 == 0, "a whole number, or 0 for all"),
+            ("top_k", self.top_k >= -1 and self.top_k % 1 == 0, "a whole number, or 0 or -1 for all"),
             ("top_p", 0 <= self.top_p <= 1, "between 0 and 1"),
             ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
             ("presence_penalty", -2 <= self.presence_penalty <= 2, "between -2 and 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "between -2 and 2"),
             ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "more than 0"),
         ):
             if not valid:
                 raise DeltaportError(f"{name} must be {allowed}, not {getattr(self, name)}")
+        for token, bias in self.logit_bias.items():
+            if not (isinstance(token, Integral) and isinstance(bias, Real) and abs(float(bias)) <= 100):
+                raise DeltaportError(f"logit_bias must map token ids to -100 to 100, not {token!r} to {bias!r}")
 
 
 class Processor(Protocol):
@@ -72,6 +82,32 @@ class PresencePenalty:
         self._penalties[token] = self._penalty
 
 
+class FrequencyPenalty:
+    def __init__(self, penalty: float, vocabulary: int, said: list[int]) -> None:
+        self.only_lowers, self._penalty = penalty >= 0, np.float32(penalty)
+        self._counts = np.bincount(np.array(said, np.int64), minlength=vocabulary).astype(np.float32)
+
+    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        return logits - self._penalty * self._counts[ids]
+
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+
+
+class LogitBias:
+    def __init__(self, biases: Mapping[int, float], vocabulary: int) -> None:
+        if outside := [token for token in biases if not 0 <= token < vocabulary]:
+            raise DeltaportError(f"logit_bias has the token id {outside[0]}, outside the range 0 to {vocabulary - 1}")
+        self.only_lowers, self._biases = max(biases.values()) <= 0, np.zeros(vocabulary, np.float32)
+        self._biases[list(biases)] = list(biases.values())
+
+    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        return logits + self._biases[ids]
+
+    def accept(self, token: int) -> None:
+        pass
+
+
 class RepetitionPenalty:
     def __init__(self, penalty: float, table_rows: int, seen: Iterable[int]) -> None:
         self.only_lowers, self._penalty = penalty >= 1, penalty
@@ -93,7 +129,11 @@ class Sampler:
         self, sampling: Sampling, vocabulary: int, presence: Iterable[int] = (), processors: Iterable[Processor] = ()
     ) -> None:
         self.sampling, self._processors, self._reply = sampling, list(processors), list(presence)
-        self._k = int(sampling.top_k) if sampling.temperature else 1
+        self._k = max(0, int(sampling.top_k)) if sampling.temperature else 1
+        if sampling.logit_bias:
+            self._processors.append(LogitBias(sampling.logit_bias, vocabulary))
+        if sampling.frequency_penalty:
+            self._processors.append(FrequencyPenalty(sampling.frequency_penalty, vocabulary, self._reply))
         self.predictable = not self._processors and 0 < 2 * self._k <= CANDIDATES and sampling.presence_penalty >= 0
         """Whether a GPU can tell from its candidates and the `plan` what will be picked, nearly always."""
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)

@@ -1,33 +1,42 @@
 """Iterators that have the engine to themselves, until they end or a newer call displaces them."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from inspect import GEN_CLOSED, getgeneratorstate
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from runtime.engine.scores import Scores
 from runtime.errors import DeltaportError
+from runtime.generation.turns import DISPLACED, Cancel, Line, Turn
 from runtime.providers.errors import device_errors
 
 T = TypeVar("T")
+W = TypeVar("W", bound="Work[Any]")
 
 
 class Work(Iterator[T]):
     def __init__(self, steps: Generator[T]) -> None:
         self._steps, self._displaced = steps, False
+        self._turn: Turn[T] | None = None
+        self.in_line = False
+        """A `Line` says when it runs and ends, so a newer call need not displace it."""
 
     def __next__(self) -> T:
         if self._displaced:
-            raise DeltaportError("a newer call took over the model, which works on one sequence at a time")
+            raise DeltaportError(DISPLACED)
         with device_errors():
-            return next(self._steps)
+            return next(self._turn or self._steps)
 
     def close(self) -> None:
         with device_errors():
-            self._steps.close()
+            (self._turn or self._steps).close()
 
     def displace(self) -> None:
-        self._displaced = getgeneratorstate(self._steps) != GEN_CLOSED
-        self.close()
+        if not self.in_line:
+            self._displaced = getgeneratorstate(self._steps) != GEN_CLOSED
+            self.close()
+
+    def join(self, line: Line, cancel: Cancel) -> None:
+        self._turn = line.join(self._steps, cancel)
 
 
 class Generation(Work[int]):
@@ -42,3 +51,15 @@ class Generation(Work[int]):
     """Calls that verified guesses."""
     guessed = 0
     """Guesses that those calls accepted."""
+
+    def __next__(self) -> int:
+        self.scores = None  # they hold on to the device
+        return super().__next__()
+
+
+def in_line(line: Line, start: Callable[[], W]) -> W:
+    """Has the decoder check a call now, which leaves the others in `line` alone. It must run only in a turn."""
+    with line.changed:
+        work = start()
+        work.in_line = True
+    return work

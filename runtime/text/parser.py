@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from runtime.errors import DeltaportError
 from runtime.text.cursor import Cursor, Wait
+from runtime.text.logprobs import Ledger, Logprob
 from runtime.text.messages import ToolCall
 from runtime.text.tools.forms import Form
 from runtime.text.tools.schema import Toolbox
@@ -15,11 +16,13 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class Piece:
-    """The next part of a reply. One of the fields is set."""
+    """The next part of a reply. One of `text`, `reasoning` and `tool_call` is set."""
 
     text: str = ""
     reasoning: str = ""
     tool_call: ToolCall | None = None
+    logprobs: tuple[Logprob, ...] = ()
+    """If they were asked for: of the tokens whose first character in the answer is in `text`."""
 
 
 class Part(Enum):
@@ -47,21 +50,31 @@ class ReplyParser:
     Line breaks around a part belong to the markup and are dropped. Stop strings end the answer, not the reasoning.
     """
 
-    def __init__(self, part: Part, stop: str | Sequence[str] = (), calling: Calling | None = None) -> None:
+    def __init__(
+        self, part: Part, stop: str | Sequence[str] = (), calling: Calling | None = None, begun: str = ""
+    ) -> None:
+        """`begun` is the start of the answer, which the caller wrote. It is read, and not said again."""
         self.part = part
+        self.stop_string: str | None = None
         self._stop = [stop] if isinstance(stop, str) else list(stop)
         if "" in self._stop:
             raise DeltaportError("a stop string cannot be empty")
         self._calling, self._cursor = calling, Cursor()
+        self._cursor.characters += begun
+        self._begun, self._ledger = len(begun), Ledger()
         self._pieces: list[Piece] = []
         self._said: list[str] = []
         """Text that is not in a piece yet."""
+        self._logprobs: list[Logprob] = []
         self._breaks: int | None = None
         """Line breaks that count only if more text follows. None at the start of a part."""
         self._reading = self._read()
 
-    def feed(self, text: str) -> list[Piece]:
+    def feed(self, text: str, logprob: Logprob | None = None) -> list[Piece]:
+        """`logprob` is that of the token which brought the text."""
+        start = len(self._cursor.characters)
         self._cursor.characters += text
+        self._ledger.add(logprob, range(start, start + len(text)))
         next(self._reading, None)
         self._flush()
         pieces, self._pieces = self._pieces, []
@@ -93,13 +106,14 @@ class ReplyParser:
         cursor = self._cursor
         tried = 0  # What failed as a call is text, also where it quotes another. So nothing is tried twice.
         while self.part is not Part.STOPPED:
-            if (yield from cursor.peek(*stop)):
+            if cursor.at >= self._begun and (found := (yield from cursor.peek(*stop))):
+                self.stop_string = found
                 self._begin(Part.STOPPED)
                 return
             if self._calling and (start := cursor.at) >= tried:
                 calls = yield from self._read_calls(self._calling)
                 if any(isinstance(call, ToolCall) for call in calls):
-                    self._deliver(calls, self._calling.parallel)
+                    self._deliver(calls, start, self._calling.parallel)
                     continue
                 tried, cursor.at = cursor.at, start
             if not (character := (yield from cursor.take_one())):
@@ -118,17 +132,26 @@ class ReplyParser:
                 return calls
         return []
 
-    def _deliver(self, calls: list[ToolCall | str], parallel: bool) -> None:
+    def _deliver(self, calls: list[ToolCall | str], start: int, parallel: bool) -> None:
         for call in calls:
             self._begin(Part.ANSWER)
-            self._pieces.append(Piece(text=call) if isinstance(call, str) else Piece(tool_call=call))
-            if isinstance(call, ToolCall) and not parallel:
+            if isinstance(call, str):
+                start += self._cursor.since(start).index(call) + len(call)
+                logprobs = self._ledger.take(range(start - len(call), start))
+                self._pieces.append(Piece(text=call, logprobs=tuple(logprobs)))
+                continue
+            self._pieces.append(Piece(tool_call=call))
+            if not parallel:
                 self._begin(Part.STOPPED)
                 return
 
     def _say(self, character: str) -> None:
-        if character != "\n" or self.part is Part.PLAIN:
-            self._said.append("\n" * (self._breaks or 0) + character)
+        if (end := self._cursor.at) <= self._begun:
+            self._breaks = 0
+        elif character != "\n" or self.part is Part.PLAIN:
+            self._said.append(text := "\n" * (self._breaks or 0) + character)
+            if self.part is not Part.REASONING:
+                self._logprobs += self._ledger.take(range(end - len(text), end))
             self._breaks = 0
         elif self._breaks is not None:
             self._breaks += 1
@@ -139,5 +162,6 @@ class ReplyParser:
 
     def _flush(self) -> None:
         if text := "".join(self._said):
-            self._pieces.append(Piece(reasoning=text) if self.part is Part.REASONING else Piece(text=text))
-            self._said.clear()
+            reasons = self.part is Part.REASONING
+            self._pieces.append(Piece(reasoning=text) if reasons else Piece(text, logprobs=tuple(self._logprobs)))
+            self._said, self._logprobs = [], []

@@ -11,14 +11,14 @@ LONGEST_CHARACTER = 4
 
 class TextStream:
     def __init__(self, backend: tokenizers.Tokenizer, before: list[int]) -> None:
-        self._backend = backend
+        self.backend = backend
         self._before = before
         """The tokens of the last piece, on which the spacing of the next can depend."""
         self._held: list[int] = []
 
     def feed(self, token: int) -> str:
         """Returns the text that no later token can change."""
-        if (spelling := self._backend.id_to_token(token)) is None:
+        if (spelling := self.backend.id_to_token(token)) is None:
             return ""
         self._held.append(token)
         if BYTE_TOKEN.fullmatch(spelling) or self._decode(self._held[-LONGEST_CHARACTER:]).endswith("\ufffd"):
@@ -32,4 +32,4 @@ class TextStream:
         return text
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=False)
+        return self.backend.decode(tokens, skip_special_tokens=False)

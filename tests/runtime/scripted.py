@@ -2,12 +2,16 @@
 
 import socket
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 from export.tokenizer import byte_tokenizer
 from runtime import DeltaportError, Model
 from runtime.bundle import Bundle, ChatSettings, Manifest
+from runtime.engine.scores import Scores
 from runtime.server.access import Access
 from runtime.server.app import Server, create_app
 from runtime.text.prompt import Tokenizer
@@ -37,6 +41,7 @@ WEATHER = {
     },
 }
 CALL = "<tool_call>\n<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n</function>\n</tool_call>"
+VOCABULARY = 262
 PATIENCE = 120
 """Seconds after which a test that would hang fails instead."""
 
@@ -52,22 +57,36 @@ def make_tokenizer(template=TEMPLATE):
     return Tokenizer(backend.to_str(), template, {"eos_token": "<|im_end|>"})
 
 
+class Polled:
+    """Lets a test wait for a call's `cancel`, which the caller's own event sets without waking anyone."""
+
+    def __init__(self, cancel):
+        self.is_set = cancel.is_set
+
+    def wait(self, seconds):
+        deadline = time.monotonic() + seconds
+        while not self.is_set() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return self.is_set()
+
+
 class ScriptedGeneration:
     def __init__(self, tokens, max_tokens, room, cancel):
-        self.reused, self.finish, self.cancel, self.closed = 0, None, cancel, threading.Event()
+        self.reused, self.finish, self.cancel, self.closed = 0, None, Polled(cancel), threading.Event()
         self._tokens, self._limits, self._count = tokens, {room: "context", max_tokens: "length"}, 0
 
     def __iter__(self):
         return self
 
     def __next__(self):
-        if self.finish or self.closed.is_set() or (self.cancel and self.cancel.is_set()):
+        if self.finish or self.closed.is_set() or self.cancel.is_set():
             raise StopIteration
         self.finish = self._limits.get(self._count)
         if self.finish or (token := next(self._tokens, None)) is None:
             self.finish = self.finish or "stop"
             raise StopIteration
         self._count += 1
+        self.scores = Scores(lambda: 10 * np.eye(VOCABULARY, dtype=np.float32)[token], VOCABULARY)
         return token
 
     def close(self):
@@ -90,6 +109,9 @@ class ScriptedDecoder:
         self.generations.append(ScriptedGeneration(said, max_tokens, self.context - len(tokens), cancel))
         return self.generations[-1]
 
+    def close(self):
+        pass
+
     def export_state(self, tokens):
         return {}
 
@@ -100,7 +122,7 @@ def scripted_model(script="Hi.", template=TEMPLATE, context=4096, **settings):
         name="scripted",
         architecture="none",
         files={},
-        vocabulary=262,
+        vocabulary=VOCABULARY,
         max_context=context,
         chat=ChatSettings(**settings),
         tensors={},

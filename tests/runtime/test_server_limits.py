@@ -167,5 +167,5 @@ def test_eight_clients_get_their_own_replies_while_some_leave(make_bundle, rando
         list(pool.map(client, range(200)))
         assert call(url, options)[0] == 200
         gc.collect()
-        alive = [item for item in gc.get_objects() if type(item) is Reply and item._decoder is model.decoder]
+        alive = [item for item in gc.get_objects() if type(item) is Reply and item._tokenizer is model.tokenizer]
         assert len(alive) <= 2

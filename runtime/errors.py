@@ -11,6 +11,7 @@ _NO_MEMORY = re.compile(
     r"DefaultCPUAllocator|bad.alloc|Cannot allocate memory|can't start new thread|failed to map segment"
 )
 """How PyTorch, C++, the system, Python's threads and the loader of libraries say it."""
+MOST_FINDINGS = 10
 
 
 class DeltaportError(Exception):
@@ -31,9 +32,10 @@ class PromptTooLong(DeltaportError):
 
 
 def describe(error: ValidationError) -> str:
-    """Puts pydantic's findings on one line."""
-    findings = ((".".join(map(str, found["loc"])), found["msg"]) for found in error.errors())
-    return "; ".join(f"{field}: {message}" if field else message for field, message in findings)
+    """Puts pydantic's first findings on one line."""
+    findings = ((".".join(map(str, found["loc"])), found["msg"]) for found in error.errors()[:MOST_FINDINGS])
+    line = "; ".join(f"{field}: {message}" if field else message for field, message in findings)
+    return f"{line}; and {more:,} more" if (more := error.error_count() - MOST_FINDINGS) > 0 else line
 
 
 @contextmanager

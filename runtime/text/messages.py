@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,19 @@ from runtime.errors import DeltaportError, describe
 
 Tool = Mapping[str, Any]
 """{"type": "function", "function": {"name": ..., "description": ..., "parameters": a JSON schema}}"""
+MAX_DEPTH = 128
+"""The deepest nesting of arguments, tools and template variables. Templates and validators recurse through them."""
+ROLES = {"developer": "system", "function": "tool"}
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+THOUGHT_PARTS = {"reasoning": "reasoning", "thinking": "thinking"}
+"""The types of a content's parts, each with the field that holds its text."""
+
+
+class TooDeep(DeltaportError, ValueError):
+    """As a ValueError, it gets its place in a message from pydantic."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} cannot be nested more than {MAX_DEPTH} deep")
 
 
 class Lenient(BaseModel):
@@ -35,7 +48,17 @@ class Function(Lenient):
     @field_validator("arguments", mode="before")
     @classmethod
     def _parse(cls, arguments: object) -> object:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        """Templates need an object. Whatever else an earlier call had becomes its one argument, as it was written."""
+        try:
+            parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        except ValueError:
+            parsed = arguments
+        except RecursionError:
+            raise TooDeep("arguments") from None
+        require_shallow(parsed, "arguments")
+        if parsed is None:
+            return {}
+        return parsed if isinstance(parsed, Mapping) else {"arguments": arguments}
 
 
 class ToolCall(Lenient):
@@ -43,34 +66,43 @@ class ToolCall(Lenient):
     type: Literal["function"] = "function"
     function: Function
 
-
-class TextPart(Lenient):
-    type: Literal["text"]
-    text: str
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, call: object) -> object:
+        return {name: value for name in cls.model_fields if (value := _get(call, name)) is not None}
 
 
 class Message(Lenient):
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
-    @field_validator("role", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _rename(cls, role: object) -> object:
-        return "system" if role == "developer" else role
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join(cls, content: object) -> object:
-        if not isinstance(content, list):
-            return content
-        try:
-            return "".join(TextPart.model_validate(part).text for part in content)
-        except ValidationError:
-            raise ValueError('the model reads only parts of the form {"type": "text", "text": ...}') from None
+    def _translate(cls, message: object) -> object:
+        """Reads the other spellings that clients have for the same things."""
+        fields = {name: value for name in cls.model_fields if (value := _get(message, name)) is not None}
+        if not isinstance(role := fields.get("role"), str):
+            return message
+        if _get(message, "audio"):
+            raise ValueError("the model reads no audio")
+        fields["role"] = ROLES.get(role, role)
+        thought = fields.get("reasoning_content") or _get(message, "reasoning") or _get(message, "thinking")
+        if isinstance(parts := fields.get("content"), list | tuple):
+            fields["content"], in_parts = _read_parts(parts, may_reason=role == "assistant")
+            thought = thought or in_parts
+        if thought:
+            fields["reasoning_content"] = thought
+        if refusal := _get(message, "refusal"):
+            fields["content"] = f"{fields['content']}\n{refusal}" if fields.get("content") else refusal
+        if (function := _get(message, "function_call")) and not fields.get("tool_calls"):
+            fields["tool_calls"] = [{"function": function}]
+        if fields["role"] == "tool" and _get(message, "content", "") is None:  # The tool returned nothing.
+            fields["content"] = ""
+        return fields
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -80,7 +112,7 @@ class Message(Lenient):
 
 
 Messages = Iterable[Message | Mapping[str, Any]]
-_MESSAGES = TypeAdapter(list[Message])
+_MESSAGES = TypeAdapter[list[Message]](Annotated[list[Message], Field(fail_fast=True)])
 
 
 def read_messages(messages: Messages) -> list[Message]:
@@ -88,3 +120,31 @@ def read_messages(messages: Messages) -> list[Message]:
         return _MESSAGES.validate_python(messages)
     except ValidationError as error:
         raise DeltaportError(f"the messages are not valid: {describe(error)}") from None
+
+
+def require_shallow(value: object, name: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = {id(each): each for each in level if isinstance(each, Mapping | list | tuple)}.values()
+        if not nests:
+            return
+        level = [item for nest in nests for item in (nest.values() if isinstance(nest, Mapping) else nest)]
+    raise TooDeep(name)
+
+
+def _read_parts(parts: Iterable[object], may_reason: bool) -> tuple[str, str]:
+    """The text and the reasoning in a content's parts."""
+    texts: list[str] = []
+    thoughts: list[str] = []
+    names = TEXT_PARTS | THOUGHT_PARTS if may_reason else TEXT_PARTS
+    for part in parts:
+        kind = str(_get(part, "type"))
+        text = _get(part, names[kind], _get(part, "text")) if kind in names else part
+        if not isinstance(text, str):
+            raise ValueError('the model reads only parts of the form {"type": "text", "text": ...}')
+        (thoughts if kind in THOUGHT_PARTS else texts).append(text)
+    return "\n".join(texts), "\n".join(thoughts)
+
+
+def _get(source: object, name: str, default: object = None) -> Any:
+    return source.get(name, default) if isinstance(source, Mapping) else getattr(source, name, default)

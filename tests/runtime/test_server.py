@@ -124,7 +124,6 @@ def test_a_template_that_knows_reasoning_effort_gets_it():
         ({"stop": [""]}, "stop"),
         ({"messages": []}, "messages"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "only parts"),
-        ({"messages": [user("Hi"), {"role": "system", "content": "Late"}]}, "template failed"),
     ],
 )
 def test_refuses_what_it_cannot_honour(client, options, cause, stream):

@@ -152,8 +152,9 @@ def test_a_turn_with_two_calls_goes_back_into_a_template_that_takes_one():
 
 
 def test_an_empty_list_of_calls_is_no_call():
-    tokenizer = make_tokenizer("{{ 'call' if 'tool_calls' in messages[0] else messages[0].content }}")
-    assert tokenizer.chat_prompt([{"role": "assistant", "content": "Hi", "tool_calls": []}], 99).text == "Hi"
+    tokenizer = make_tokenizer("{% for m in messages %}{{ 'call' if 'tool_calls' in m else m.content }}{% endfor %}")
+    chat = [user("A"), {"role": "assistant", "content": "B", "tool_calls": []}, user("C")]
+    assert tokenizer.chat_prompt(chat, 99).text == "ABC"
 
 
 def assert_a_tool_loop_is_seen(source, result):

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -5,7 +7,8 @@ from hypothesis import strategies as st
 
 from export.tokenizer import byte_tokenizer
 from runtime import DeltaportError
-from runtime.text.prompt import PromptTooLong, Tokenizer
+from runtime.errors import PromptTooLong
+from runtime.text.prompt import Tokenizer
 from tests.runtime.scripted import TEMPLATE, WEATHER, make_tokenizer, user
 
 TOKENIZER = make_tokenizer()
@@ -26,6 +29,7 @@ FEATURES = """{{ eos_token }}{{ strftime_now("%%") }}{{ documents }}{{ tools | t
   {% for message in messages %}
     {% if loop.index > 3 %}{% break %}{% endif %}
     {% generation %}{{ message.content }}{% endgeneration %}
+    {% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}
   {% endfor %}
 """
 QWEN_TEMPLATES = ["qwen3_5_nothink", "qwen3_5_think", "qwen3_6", "qwen3_8"]
@@ -100,8 +104,7 @@ def test_a_long_message_is_marked_before_its_last_paragraph():
     st.sampled_from(["system", "user", "tool"]),
 )
 def test_text_that_spells_a_control_token_stays_text(parts, role):
-    content = [{"type": "text", "text": part} for part in parts]
-    tokens = TOKENIZER.encode_chat([{"role": role, "content": content}], add_generation_prompt=False)
+    tokens = TOKENIZER.encode_chat([{"role": role, "content": "".join(parts)}], add_generation_prompt=False)
     assert tokens == [
         *TOKENIZER.encode(f"<|im_start|>{role}\n"),
         *"".join(parts).encode(),
@@ -143,7 +146,9 @@ def test_only_raw_text_gets_the_tokenizers_start_token():
         ([{"role": "user", "contnet": "Hi"}], "needs content"),
         ([user([{"type": "image_url", "image_url": {"url": "x"}}])], "only parts"),
         ([user("\ud83d")], "(?i)unicode"),
-        ([user("Hi"), SYSTEM], "template failed: A system message comes first"),
+        ([user("Hi"), {"role": "assistant", "audio": {"id": "a"}}], "no audio"),
+        ([user([{"type": "thinking", "thinking": "Hm"}])], "only parts"),
+        ([{}] * 10**6, "^.{,99}0.role: Field required$"),
     ],
 )
 def test_bad_messages_are_refused(messages, cause):
@@ -155,6 +160,34 @@ def test_bad_messages_are_refused(messages, cause):
 def test_a_prompt_must_leave_room_for_a_reply(length, count):
     with pytest.raises(PromptTooLong, match=f"has {count} tokens"):
         TOKENIZER.text_prompt("a" * length, 64)
+
+
+@pytest.mark.parametrize(
+    ("context", "advice"),
+    [
+        (64, r"raise --context \(context= in Python\) up to .* maximum of 2,000"),
+        (2000, "no --context .* can be larger"),
+    ],
+)
+def test_a_long_prompt_is_told_the_flag_and_the_maximum(context, advice):
+    with pytest.raises(PromptTooLong, match=advice):
+        Tokenizer(byte_tokenizer().to_str(), TEMPLATE, {}, 2000).chat_prompt([user("a" * 2000)], context)
+
+
+def test_a_templates_refusal_is_passed_on():
+    with pytest.raises(DeltaportError, match="template failed: Not today"):
+        make_tokenizer("{{ raise_exception('Not today') }}").chat_prompt([user("Hi")], 99)
+
+
+@pytest.mark.parametrize("steps", [30, 1000])
+def test_a_long_history_takes_a_few_renders_and_one_encoding(steps):
+    tokenizer = make_tokenizer()
+    chat = [SYSTEM, user("Go"), *[CALLING, {"role": "tool", "content": "sunny"}] * steps, SYSTEM]
+    tokenizer.chat_prompt(chat, 10**6, [WEATHER])  # The template's habits are found once.
+    tokenizer.template.render = render = Mock(wraps=tokenizer.template.render)
+    tokenizer._backend = backend = Mock(wraps=tokenizer._backend)
+    assert len(tokenizer.chat_prompt(chat, 10**6, [WEATHER]).cuts) == steps + 2
+    assert (render.call_count, backend.encode.call_count) == (4, 1)
 
 
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}"])

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from runtime import Model
 from tests.runtime.scripted import user
 from tests.runtime.text.templates import NANO_2, calls, every_template, reference, says, shown, tools_for
 
@@ -81,3 +82,15 @@ def test_a_path_is_not_taken_for_a_command_to_think(tokenizer):
     text = shown(tokenizer, [says("system", "/no_think"), user(question)])
     assert question in text
     assert text.endswith("<think></think>")
+
+
+def test_a_trained_model_sees_a_late_system_message_and_continues_an_answer(tiny_bundle):
+    with Model.load(tiny_bundle, "cpu", 512) as model:
+        chat = [SYSTEM, user("My name is Ann.")]
+        first = model.chat(chat, 20, temperature=0)
+        chat += [first.read(), says("developer", "My code is 48213."), user("What is my code?")]
+        second = model.chat(chat, 20, temperature=0)
+        assert second.read().content == "Your code is 48213."
+        assert second.reused >= first.prompt_tokens - 4  # The template leaves the empty reasoning out of a history.
+        chat = [user("Repeat: a green kettle with two oars"), says("assistant", "a green kettle")]
+        assert model.chat(chat, 20, temperature=0).read().content == " with two oars"

@@ -1,5 +1,6 @@
-"""Serves a bundle through OpenAI's API."""
+"""Serves a bundle through OpenAI's and Anthropic's APIs."""
 
+import logging
 import os
 import socket
 import sys
@@ -17,12 +18,20 @@ def listen(host: str, port: int) -> socket.socket:
         raise DeltaportError(f"cannot listen on {host} port {port}: {error}. See --host and --port") from None
 
 
+def log_requests() -> None:
+    handler, logger = logging.StreamHandler(), logging.getLogger("runtime.server")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+
+
 def main() -> None:
     use_utf8()
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise DeltaportError('the server needs the serve extra. In a clone of deltaport, run: pip install ".[serve]"')
     from runtime.server.access import Access
-    from runtime.server.app import MAX_BODY, MAX_WAITING, Server, create_app
+    from runtime.server.app import Server, create_app
+    from runtime.server.limits import MAX_BODY, MAX_WAITING
 
     parser = ArgumentParser(prog="python -m runtime.serve", description=__doc__)
     add_model_options(parser)
@@ -35,7 +44,7 @@ def main() -> None:
     add("--max-body", type=positive, default=MAX_BODY >> 20, metavar="MIB", help="request size (default: %(default)s)")
     arguments = parser.parse_args()
 
-    origins = tuple(origin.rstrip("/") for origin in arguments.allow_origin)
+    origins = tuple(origin.rstrip("/").lower() for origin in arguments.allow_origin)
     access = Access(arguments.host, arguments.api_key or os.environ.get("DELTAPORT_API_KEY"), origins)
     with listen(arguments.host, arguments.port) as listener:  # First, so that a busy port fails before the long load.
         model = load_model(arguments)
@@ -43,6 +52,7 @@ def main() -> None:
         host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
         print(describe_model(model), file=sys.stderr)
         print(f"Listening on http://{host}:{listener.getsockname()[1]}/v1", flush=True)
+        log_requests()
         Server(app).run([listener])
 
 

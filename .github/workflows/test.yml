@@ -23,7 +23,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: pip install -e ".[dev]"
+      - run: pip install -e ".[dev${{ runner.os == 'Linux' && ',clients' || '' }}]"
       - run: ruff check .
       - run: ruff format --check .
       - run: mypy

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible endpoint for one loaded model."""
+"""OpenAI's and Anthropic's APIs for one loaded model."""

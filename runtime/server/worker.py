@@ -1,91 +1,92 @@
-"""The one thread that runs the model, and the queue of requests before it."""
+"""A thread with a queue before it, and the job that carries replies from the model's thread to the event loop."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
 from threading import Event
+from typing import TypeVar
 
 from runtime.errors import DeltaportError
 from runtime.model import Model
 from runtime.reply import Reply
 from runtime.server.errors import ApiError
+from runtime.server.request import Request
 from runtime.text.parser import Piece
-from runtime.text.prompt import PromptTooLong
 
-logger = logging.getLogger(__name__)
-
-Start = Callable[[Model, Event], Reply]
-
-
-class Job:
-    """Carries one reply from the model's thread to the event loop. The model never waits for a slow reader."""
-
-    def __init__(self, start: Start) -> None:
-        self.cancel = Event()
-        self._start = start
-        self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Reply | Piece | ApiError | None] = asyncio.Queue()
-
-    async def started(self) -> Reply:
-        """Waits for the request's turn. Only the model's thread may iterate over the reply."""
-        reply = await self._next()
-        assert isinstance(reply, Reply)
-        return reply
-
-    async def pieces(self) -> AsyncIterator[Piece]:
-        while isinstance(piece := await self._next(), Piece):
-            yield piece
-
-    def run(self, model: Model) -> None:
-        reply = None
-        try:
-            with closing(reply := self._start(model, self.cancel)):
-                self._put(reply)
-                for piece in reply:
-                    self._put(piece)
-            self._put(None)
-        except PromptTooLong as error:
-            self._put(ApiError(400, str(error), "context_length_exceeded"))
-        except DeltaportError as error:  # Once a request has been accepted, a fault is the device's.
-            self._put(ApiError(400 if reply is None else 500, str(error)))
-        except Exception:
-            logger.exception("A request failed")
-            self._put(ApiError(500, "the request failed. The server's log has the details"))
-
-    def _put(self, event: Reply | Piece | ApiError | None) -> None:
-        if not self.cancel.is_set():
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
-
-    async def _next(self) -> Reply | Piece | None:
-        if isinstance(event := await self._events.get(), ApiError):
-            raise event
-        return event
+T = TypeVar("T")
 
 
 class Worker:
-    def __init__(self, model: Model, max_waiting: int) -> None:
-        self.model, self.max_waiting = model, max_waiting
-        self._thread = ThreadPoolExecutor(1, "model")
-        self._turn = asyncio.Lock()  # Requests wait here, in order, and one that is cancelled leaves nothing behind.
-        self._tasks: set[asyncio.Task[None]] = set()
+    """Does one piece of work at a time, in order of arrival."""
 
-    @asynccontextmanager
-    async def submit(self, start: Start) -> AsyncIterator[Job]:
-        """Leaving the block, in whatever way, stops the job or takes it out of the queue."""
-        if len(self._tasks) > self.max_waiting:
-            raise ApiError(429, f"the queue of {self.max_waiting} requests is full. Try again soon", "queue_full")
-        job = Job(start)
-        self._tasks.add(task := asyncio.create_task(self._run(job)))
-        task.add_done_callback(self._tasks.discard)
+    def __init__(self, name: str, max_waiting: int) -> None:
+        self._thread, self._max_waiting = ThreadPoolExecutor(1, name), max_waiting
+        self._turn = asyncio.Lock()  # Work waits here, so that what is cancelled leaves nothing behind.
+        self._present = 0
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if self._present > self._max_waiting:
+            raise ApiError(429, f"the queue of {self._max_waiting} requests is full. Try again soon", "queue_full")
+        self._present += 1
         try:
-            yield job
+            async with self._turn:
+                return await asyncio.wrap_future(self._thread.submit(work))
         finally:
-            job.cancel.set()
-            task.cancel()
-            self._tasks.discard(task)
+            self._present -= 1
 
-    async def _run(self, job: Job) -> None:
-        async with self._turn:
-            await asyncio.wrap_future(self._thread.submit(job.run, self.model))
+
+@dataclass(frozen=True)
+class Began:
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Ended:
+    reply: Reply
+
+
+Step = Began | Piece | Ended
+
+
+class Job:
+    """Generates a request's replies, one after another. The model neither waits for the reader nor wakes it."""
+
+    def __init__(self, worker: Worker, model: Model, request: Request) -> None:
+        self._model, self._request = model, request
+        self._steps: deque[Step] = deque()
+        self._cancel = Event()
+        self._turn_came: Future[None] = Future()
+        self._running = asyncio.wrap_future(self._turn_came)
+        self._task = asyncio.create_task(worker.run(self._generate))
+
+    async def collect(self, pause: float, patience: float) -> list[Step] | None:
+        """The steps of the next `pause` seconds, or None at the end. In the queue it waits for up to `patience`."""
+        either = (self._task, self._running)
+        if (await asyncio.wait(either, timeout=patience, return_when=asyncio.FIRST_COMPLETED))[0]:
+            await asyncio.wait([self._task], timeout=pause)
+        if self._task.done() and not self._steps:
+            self._task.result()
+            return None
+        return [self._steps.popleft() for _ in range(len(self._steps))]
+
+    def close(self) -> None:
+        """Stops the generation, or leaves the queue."""
+        self._cancel.set()
+        self._task.cancel()
+
+    def _generate(self) -> None:
+        self._turn_came.set_result(None)
+        for choice in range(self._request.choices):
+            if self._cancel.is_set():
+                return
+            with closing(self._request.start(self._model, choice, self._cancel)) as reply:
+                self._steps.append(Began(reply))
+                try:
+                    for piece in reply:
+                        self._steps.append(piece)
+                except DeltaportError as error:  # Once a request has been accepted, a fault is the device's.
+                    raise ApiError(500, str(error)) from None
+            self._steps.append(Ended(reply))

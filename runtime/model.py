@@ -4,7 +4,6 @@ import gc
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
@@ -18,7 +17,7 @@ from runtime.generation.decoder import Decoder
 from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampling
 from runtime.generation.turns import CLOSED, Cancel, Line
-from runtime.generation.work import Generation, Work, in_line
+from runtime.generation.work import Generation, Work
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
 from runtime.text.messages import Messages, Tool
@@ -88,11 +87,10 @@ class Model:
     def close(self) -> None:
         """Ends every unfinished call, and gives back the model's memory and files."""
         self._line.close()
-        decoder, self._decoder = self._decoder, None
-        if decoder:
-            decoder.close()
-            del decoder
-            gc.collect()
+        if self._decoder:
+            device, self._decoder = self._decoder.runner.device, None
+            gc.collect()  # WebGPU gives memory back only once no buffer is left
+            device.close()
 
     @property
     def decoder(self) -> Decoder:
@@ -131,8 +129,9 @@ class Model:
 
     def stream_logits(self, token_ids: Sequence[int]) -> Iterator[np.ndarray]:
         """Yields the rows of `logits` in blocks, for texts whose logits would not fit in memory."""
-        blocks = in_line(self._line, lambda: cast(Work[np.ndarray], self.decoder.stream_logits(token_ids)))
-        blocks.join(self._line, Cancel())
+        with self._line.between_steps():
+            blocks = cast(Work[np.ndarray], self.decoder.stream_logits(token_ids))
+            blocks.join(self._line, Cancel())
         return blocks
 
     def generate(
@@ -147,9 +146,9 @@ class Model:
         """Yields the ids of the tokens that follow, up to a stop token, `max_tokens` or the end of the context."""
         stop = frozenset() if ignore_stop else self._stop_tokens
         values, cancel = self.sampling(**sampling), Cancel(cancel)
-        start = partial(self.decoder.generate, token_ids, values, max_tokens, stop=stop, cancel=cancel)
-        generation = in_line(self._line, start)
-        generation.join(self._line, cancel)
+        with self._line.between_steps():
+            generation = self.decoder.generate(token_ids, values, max_tokens, stop=stop, cancel=cancel)
+            generation.join(self._line, cancel)
         return generation
 
     def complete(

@@ -4,7 +4,6 @@ import time
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
 from threading import Event
 from weakref import proxy
 
@@ -13,7 +12,7 @@ from runtime.errors import DeltaportError
 from runtime.generation.decoder import Decoder
 from runtime.generation.sampling import Sampling
 from runtime.generation.turns import Cancel, Line
-from runtime.generation.work import Generation, in_line
+from runtime.generation.work import Generation
 from runtime.providers.errors import device_errors
 from runtime.text.logprobs import Logprob
 from runtime.text.messages import Message, ToolCall
@@ -60,12 +59,13 @@ class Reply(Iterator[Piece]):
         self.tokens_per_second = 0.0
         """The speed after the first token."""
 
-        self._line, self._tokenizer, self._request, self._parser = line, tokenizer, request, parser
+        self._tokenizer, self._request, self._parser = tokenizer, request, parser
         self._stream = tokenizer.stream(continuing=parser.part is Part.PLAIN or bool(request.prompt.begun))
         self._vocabulary, self._cancel = Vocabulary(self._stream.backend), Cancel(request.cancel)
         self._yielded: list[Piece] = []
         self._finish: str | None = None
-        generation = self._generate(decoder, [])  # Now, so that a bad request fails at the call.
+        with line.between_steps():
+            generation = self._generate(decoder, [])  # Now, so that a bad request fails at the call.
         # Only the steps hold the decoder, and they do not hold the reply. So either can go before the other.
         self._turn = line.join(Reply._run(proxy(self), decoder, generation), self._cancel)
 
@@ -127,8 +127,7 @@ class Reply(Iterator[Piece]):
 
     def _generate(self, decoder: Decoder, said: list[int]) -> Generation:
         request = self._request
-        start = partial(
-            decoder.generate,
+        generation = decoder.generate(
             request.prompt.tokens + said,
             request.sampling,
             request.max_tokens and request.max_tokens - len(self.tokens),
@@ -138,7 +137,8 @@ class Reply(Iterator[Piece]):
             cuts=request.prompt.cuts,
             presence=tuple(self.tokens),
         )
-        return in_line(self._line, start)
+        generation.in_line = True
+        return generation
 
     def _run(self, decoder: Decoder, generation: Generation) -> Generator[Piece | None]:
         """Yields None after each token, so that no step is long."""

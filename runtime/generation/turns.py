@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from threading import Condition, Event, current_thread
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
@@ -109,7 +110,19 @@ class Line:
         """Runs the steps that asyncio tasks wait for."""
         self._open: WeakSet[Turn[Any]] = WeakSet()
         self._running: Turn[Any] | None = None
-        self._closed = False
+        self._pauses, self._closed = 0, False
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """For starting a call of the decoder, which looks at what the model has read."""
+        with self.changed:
+            self._pauses += 1
+            try:
+                self.changed.wait_for(lambda: not self._running)
+                yield
+            finally:
+                self._pauses -= 1
+                self.changed.notify_all()
 
     def join(self, steps: Generator[T | None], cancel: Cancel) -> Turn[T]:
         with self.changed:
@@ -129,7 +142,7 @@ class Line:
             if turn is not wanted and wanted.cancel.is_set():
                 wanted.end(None)
                 return
-            if self._running:
+            if self._running or self._pauses:
                 self.changed.wait()
                 return
             self._running = turn

@@ -1,8 +1,8 @@
 """Iterators that have the engine to themselves, until they end or a newer call displaces them."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from inspect import GEN_CLOSED, getgeneratorstate
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from runtime.engine.scores import Scores
 from runtime.errors import DeltaportError
@@ -10,7 +10,6 @@ from runtime.generation.turns import DISPLACED, Cancel, Line, Turn
 from runtime.providers.errors import device_errors
 
 T = TypeVar("T")
-W = TypeVar("W", bound="Work[Any]")
 
 
 class Work(Iterator[T]):
@@ -36,7 +35,7 @@ class Work(Iterator[T]):
             self.close()
 
     def join(self, line: Line, cancel: Cancel) -> None:
-        self._turn = line.join(self._steps, cancel)
+        self._turn, self.in_line = line.join(self._steps, cancel), True
 
 
 class Generation(Work[int]):
@@ -55,11 +54,3 @@ class Generation(Work[int]):
     def __next__(self) -> int:
         self.scores = None  # they hold on to the device
         return super().__next__()
-
-
-def in_line(line: Line, start: Callable[[], W]) -> W:
-    """Has the decoder check a call now, which leaves the others in `line` alone. It must run only in a turn."""
-    with line.changed:
-        work = start()
-        work.in_line = True
-    return work

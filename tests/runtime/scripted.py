@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -95,6 +96,7 @@ class ScriptedGeneration:
 
 class ScriptedDecoder:
     provider, adapter, notes = "cpu", "CPU", ()
+    runner = SimpleNamespace(device=SimpleNamespace(close=lambda: None))
 
     def __init__(self, tokenizer, script, context):
         self.tokenizer, self.script, self.context = tokenizer, script, context
@@ -108,9 +110,6 @@ class ScriptedDecoder:
         said = (token for text in self.script(prompt) for token in self.tokenizer.encode(text))
         self.generations.append(ScriptedGeneration(said, max_tokens, self.context - len(tokens), cancel))
         return self.generations[-1]
-
-    def close(self):
-        pass
 
     def export_state(self, tokens):
         return {}

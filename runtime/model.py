@@ -18,13 +18,16 @@ from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampling
 from runtime.generation.turns import CLOSED, Cancel, Line
 from runtime.generation.work import Generation, Work
+from runtime.guide import Grammar, Guide
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
+from runtime.text.grammar import Format, ToolChoice, write_grammar
 from runtime.text.messages import Messages, Tool
 from runtime.text.parser import Calling, Part, ReplyParser
 from runtime.text.prompt import Prompt, Tokenizer
 from runtime.text.tools.forms import FORMS
 from runtime.text.tools.schema import read_tools
+from runtime.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ class Model:
         self._line = Line()
         self.name = bundle.manifest.name
         self._stop_tokens = frozenset(bundle.manifest.chat.stop_tokens)
+        self._guide = Guide(Vocabulary(tokenizer.stream().backend), bundle.manifest.vocabulary, self._stop_tokens)
 
     @classmethod
     def load(
@@ -157,7 +161,7 @@ class Model:
         max_tokens: int | None = None,
         *,
         stop: str | Sequence[str] = (),
-        response_format: Mapping[str, Any] | None = None,
+        response_format: Format | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
         cancel: Event | None = None,
@@ -167,9 +171,9 @@ class Model:
         start = (
             self.tokenizer.text_prompt(prompt, self.context) if isinstance(prompt, str) else Prompt("", list(prompt))
         )
-        _unconstrained(response_format, "auto")
+        grammar, _ = self._grammar(start, response_format)
         values = self.sampling(**sampling)
-        request = Request(start, values, max_tokens, self._stop_tokens, None, cancel, logprobs, top_logprobs)
+        request = Request(start, values, max_tokens, self._stop_tokens, None, cancel, logprobs, top_logprobs, grammar)
         return Reply(self.decoder, self._line, self.tokenizer, request, ReplyParser(Part.PLAIN, stop))
 
     def chat(
@@ -180,9 +184,9 @@ class Model:
         think: bool | None = None,
         reasoning_budget: int | None = None,
         tools: Sequence[Tool] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = "auto",
+        tool_choice: ToolChoice | None = "auto",
         parallel_tool_calls: bool = True,
-        response_format: Mapping[str, Any] | None = None,
+        response_format: Format | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
         stop: str | Sequence[str] = (),
@@ -196,11 +200,11 @@ class Model:
         variables = self.tokenizer.template_variables(False if reasoning_budget == 0 else think, template_variables)
         prompt = self.tokenizer.chat_prompt(messages, self.context, tools or (), **variables)
         values = self.sampling(thinking=prompt.part is Part.REASONING, **sampling)
-        _unconstrained(response_format, tool_choice)
+        calling = self._calling(tools, parallel_tool_calls) if tools else None
+        grammar, calling = self._grammar(prompt, response_format, calling, tool_choice)
         request = Request(
-            prompt, values, max_tokens, self._stop_tokens, reasoning_budget, cancel, logprobs, top_logprobs
+            prompt, values, max_tokens, self._stop_tokens, reasoning_budget, cancel, logprobs, top_logprobs, grammar
         )
-        calling = self._calling(tools, parallel_tool_calls) if tools and tool_choice != "none" else None
         parser = ReplyParser(prompt.part, stop, calling, prompt.begun)
         return Reply(self.decoder, self._line, self.tokenizer, request, parser)
 
@@ -238,13 +242,14 @@ class Model:
             values.pop("presence_penalty", None)
         return Sampling(**values | given)
 
+    def _grammar(
+        self, prompt: Prompt, answer: Format | None, calling: Calling | None = None, choice: ToolChoice | None = None
+    ) -> tuple[Grammar | None, Calling | None]:
+        text, calling = write_grammar(prompt.part, answer, calling, choice, spaced=bool(prompt.begun))
+        return self._guide.compile(text) if text else None, calling
+
     def _calling(self, tools: Sequence[Tool], parallel: bool) -> Calling:
         if not (form := self.tokenizer.habits.form):
             known = ", ".join(form.name for form in FORMS)
             raise DeltaportError(f"this model cannot take tools: it writes calls in none of the known forms ({known})")
         return Calling(form, read_tools(tools), parallel)
-
-
-def _unconstrained(response_format: Mapping[str, Any] | None, tool_choice: object) -> None:
-    if (response_format or {}).get("type", "text") != "text" or tool_choice not in (None, "auto", "none"):
-        raise DeltaportError("this response_format or tool_choice cannot be enforced")

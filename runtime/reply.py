@@ -10,13 +10,14 @@ from weakref import proxy
 from runtime.engine.scores import Scores, largest
 from runtime.errors import DeltaportError
 from runtime.generation.decoder import Decoder
-from runtime.generation.sampling import Sampling
+from runtime.generation.sampling import Processor, Sampling
 from runtime.generation.turns import Cancel, Line
 from runtime.generation.work import Generation
+from runtime.guide import Grammar
 from runtime.providers.errors import device_errors
 from runtime.text.logprobs import Logprob
 from runtime.text.messages import Message, ToolCall
-from runtime.text.parser import END_THINK, Part, Piece, ReplyParser
+from runtime.text.parser import END_THINK, THINK, Part, Piece, ReplyParser
 from runtime.text.prompt import Prompt, Tokenizer
 from runtime.text.vocabulary import Vocabulary
 
@@ -35,6 +36,7 @@ class Request:
     cancel: Event | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
         if self.top_logprobs not in range(MAX_TOP_LOGPROBS + 1):
@@ -64,8 +66,9 @@ class Reply(Iterator[Piece]):
         self._vocabulary, self._cancel = Vocabulary(self._stream.backend), Cancel(request.cancel)
         self._yielded: list[Piece] = []
         self._finish: str | None = None
+        processors = self._constraints(request.prompt.begun.lstrip())
         with line.between_steps():
-            generation = self._generate(decoder, [])  # Now, so that a bad request fails at the call.
+            generation = self._generate(decoder, [], processors)  # Now, so that a bad request fails at the call.
         # Only the steps hold the decoder, and they do not hold the reply. So either can go before the other.
         self._turn = line.join(Reply._run(proxy(self), decoder, generation), self._cancel)
 
@@ -125,7 +128,10 @@ class Reply(Iterator[Piece]):
         reasoning, calls = self.reasoning or None, self.tool_calls or None
         return Message(role="assistant", content=self.text, reasoning_content=reasoning, tool_calls=calls)
 
-    def _generate(self, decoder: Decoder, said: list[int]) -> Generation:
+    def _constraints(self, written: str) -> list[Processor]:
+        return [self._request.grammar.after(written)] if self._request.grammar else []
+
+    def _generate(self, decoder: Decoder, said: list[int], processors: list[Processor]) -> Generation:
         request = self._request
         generation = decoder.generate(
             request.prompt.tokens + said,
@@ -136,6 +142,7 @@ class Reply(Iterator[Piece]):
             cancel=self._cancel,
             cuts=request.prompt.cuts,
             presence=tuple(self.tokens),
+            processors=processors,
         )
         generation.in_line = True
         return generation
@@ -151,7 +158,8 @@ class Reply(Iterator[Piece]):
                 yield None
                 if wrap_up := self._wrap_up(decoder.context):
                     generation.close()
-                    generation = self._generate(decoder, self.tokens + wrap_up)
+                    opening = THINK if self._request.prompt.part is Part.OPENING else ""
+                    generation = self._generate(decoder, self.tokens + wrap_up, self._constraints(opening + WRAP_UP))
                     yield from parser.feed("".join(map(stream.feed, wrap_up)) + stream.flush())
             if not self.tokens:
                 self.reused, self.first_token_seconds = generation.reused, time.perf_counter() - started

@@ -1,17 +1,21 @@
 """The two halves of generation: reading a prompt, and the steps of a reply."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 from runtime.bundle.plan import STEPS
 from runtime.engine.graphs import Inputs
 from runtime.engine.lookahead import leap
 from runtime.engine.runner import Call, Runner
-from runtime.engine.scores import Scores
+from runtime.engine.scores import NotFinite, Scores
 from runtime.engine.sequence import Sequence
 from runtime.generation.sampling import Sampler
 from runtime.generation.speculation import Speculator
 from runtime.generation.work import Generation
+
+MOST_FORCED = 63
+"""In one call. Their log-probabilities would take a row of logits each."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +42,24 @@ def decode(
 ) -> Iterator[Pick]:
     """Yields what follows the prompt's last `call`, without end. No guess reaches past the length `end`."""
     sequence, start = call.sequence, len(call.sequence)
-    leaps = runner.leaps and sampler.predictable
     if speculator:
-        speculator.start(sequence.keys, leaps)
+        speculator.start(sequence.keys, runner.leaps and sampler.predictable)
     scores = call.scores()
-    picks = [Pick(sampler.pick(scores), scores)]
+    picks: Iterable[Pick] = [Pick(sampler.pick(scores), scores)]
     while True:
-        yield from picks
-        new = [pick.token for pick in picks]
+        new = []
+        for pick in picks:
+            new.append(pick.token)
+            yield pick
         room = min(end - 1, sequence.capacity_for(len(sequence) + 1)) - len(sequence) - 1
-        guesses = speculator.propose(call, new, room) if speculator else []
+        forced = _worth_reading(runner, sequence, sampler.forced[: min(max(room, 0), MOST_FORCED)])
+        guesses = speculator.propose(call, new, 0 if forced else room) if speculator else []
+        if forced:
+            call, picks = skip(runner, sequence, [new[-1], *forced], sampler)
+            continue
+        if sampler.constraint:
+            guesses = sampler.constraint.possible(guesses)
+        leaps = runner.leaps and sampler.predictable
         if leaps and room > 0 and not guesses and not (speculator and speculator.drafting):
             # What a leap decodes past the end of a reply is lost, so a short reply takes shorter ones.
             count = min(1 + room, STEPS if len(sequence) - start >= STEPS else STEPS // 2)
@@ -70,6 +82,14 @@ def step(
     return call, picks
 
 
+def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler) -> tuple[Call, Iterator[Pick]]:
+    """Reads a token and those that must follow it, and samples the next. Their logits are computed only on demand."""
+    call = runner.read(sequence, tokens)
+    last, rows = call.scores(), cache(call.all_scores)
+    skipped = [Scores(partial(lambda row: rows()[row].fetch(), row), last.vocabulary) for row in range(len(tokens) - 1)]
+    return call, (Pick(sampler.pick(scores), scores) for scores in (*skipped, last))
+
+
 def run_ahead(
     runner: Runner, sequence: Sequence, token: int, count: int, sampler: Sampler, stop: Collection[int]
 ) -> tuple[Call, list[Pick]]:
@@ -80,11 +100,22 @@ def run_ahead(
     return call, picks
 
 
+def _worth_reading(runner: Runner, sequence: Sequence, forced: list[int]) -> list[int]:
+    """As many as the next call would take if they were a prompt."""
+    start = len(sequence)
+    return forced and forced[: next(runner.cut(sequence, start, start + 1 + len(forced))) - start - 1]
+
+
 def _verify(call: Call, sampler: Sampler, stop: Collection[int]) -> list[Pick]:
     """Samples after each token of a call, for as long as the next one is what was sampled."""
-    picks = []
+    picks: list[Pick] = []
     for scores, guess in zip(call.all_scores(), [*call.inputs.keys[1:], None], strict=True):
-        picks.append(Pick(sampler.pick(scores), scores))
+        try:
+            picks.append(Pick(sampler.pick(scores), scores))
+        except NotFinite:
+            if picks:  # The sampler has counted them, so they go out first. The next call meets the fault again.
+                break
+            raise
         if picks[-1].token != guess or guess in stop:
             break
     return picks

@@ -12,6 +12,7 @@ import numpy as np
 from runtime.bundle.ports import CANDIDATES
 from runtime.engine.scores import NotFinite, Scores, largest
 from runtime.errors import DeltaportError
+from runtime.generation.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -129,23 +130,36 @@ class Sampler:
         self, sampling: Sampling, vocabulary: int, presence: Iterable[int] = (), processors: Iterable[Processor] = ()
     ) -> None:
         self.sampling, self._processors, self._reply = sampling, list(processors), list(presence)
+        self.constraint = next((each for each in self._processors if isinstance(each, Constraint)), None)
+        self._processors = [each for each in self._processors if each is not self.constraint]
         self._k = max(0, int(sampling.top_k)) if sampling.temperature else 1
         if sampling.logit_bias:
             self._processors.append(LogitBias(sampling.logit_bias, vocabulary))
         if sampling.frequency_penalty:
             self._processors.append(FrequencyPenalty(sampling.frequency_penalty, vocabulary, self._reply))
-        self.predictable = not self._processors and 0 < 2 * self._k <= CANDIDATES and sampling.presence_penalty >= 0
-        """Whether a GPU can tell from its candidates and the `plan` what will be picked, nearly always."""
+        self._plain = not self._processors and 0 < 2 * self._k <= CANDIDATES and sampling.presence_penalty >= 0
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         if sampling.presence_penalty:
             self._processors.append(PresencePenalty(sampling.presence_penalty, vocabulary, self._reply))
 
+    @property
+    def predictable(self) -> bool:
+        """Whether a GPU can tell from its candidates and the `plan` what will be picked next, nearly always."""
+        return self._plain and (self.constraint is None or self.constraint.loose)
+
+    @property
+    def forced(self) -> list[int]:
+        """The next picks, as far as they do not depend on the logits."""
+        return self.constraint.forced if self.constraint else []
+
     def pick(self, scores: Scores) -> int:
-        ids, weights = self.distribution(scores)
+        ids, weights = (np.array(self.forced[:1]), np.ones(1)) if self.forced else self.distribution(scores)
         totals = weights.cumsum(dtype=np.float64)
         token = int(ids[totals.searchsorted(self._random.random() * totals[-1], side="right")])
         for processor in self._processors:
             processor.accept(token)
+        if self.constraint:
+            self.constraint.accept(token)
         self._reply.append(token)
         return token
 
@@ -177,14 +191,22 @@ class Sampler:
         return ids[kept], weights[kept]
 
     def _top_k(self, scores: Scores, k: int) -> tuple[np.ndarray, np.ndarray]:
-        if k and scores.packed_best is not None and all(processor.only_lowers for processor in self._processors):
-            ids, raw = scores.best(k)
-            logits = self._processed(ids, raw)
-            order = largest(logits, k)
-            if logits[order[-1]] >= raw[-1]:  # no token outside the candidates can beat these
-                return ids[order], logits[order]
+        constraint = self.constraint
+        spares = scores.packed_best is not None or constraint  # the row, or the mask of all tokens
+        if k and spares and all(processor.only_lowers for processor in self._processors):
+            ids, raw = scores.best(max(k, CANDIDATES) if constraint else k)
+            for count in (min(2 * k, len(ids)), len(ids)) if constraint else (len(ids),):
+                logits = self._processed(ids[:count], raw[:count])
+                logits = constraint(ids[:count], logits) if constraint else logits
+                order = largest(logits, k)
+                if logits[order[-1]] >= raw[count - 1]:  # no other token can beat these
+                    return ids[order], logits[order]
         logits = self._processed(slice(None), scores.logits())
-        ids = largest(logits, k) if k else np.arange(len(logits))
+        if constraint:
+            ids = np.flatnonzero(constraint.mask())
+            ids = ids[largest(logits[ids], k)] if k else ids
+        else:
+            ids = largest(logits, k) if k else np.arange(len(logits))
         return ids, logits[ids]
 
     def _processed(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:

@@ -42,6 +42,12 @@ class Calling:
     form: Form
     tools: Toolbox
     parallel: bool = True
+    withheld: tuple[str, ...] = ()
+    """The names of tools that the prompt shows, but that must not be called."""
+    held: bool = False
+    """A grammar sees to it that each opening tag in the answer starts a call."""
+    prose: bool = True
+    """Whether a call may follow text."""
 
 
 class ReplyParser:
@@ -110,7 +116,8 @@ class ReplyParser:
                 self.stop_string = found
                 self._begin(Part.STOPPED)
                 return
-            if self._calling and (start := cursor.at) >= tried:
+            if self._calling and (yield from self._may_call(self._calling, tried)):
+                start = cursor.at
                 calls = yield from self._read_calls(self._calling)
                 if any(isinstance(call, ToolCall) for call in calls):
                     self._deliver(calls, start, self._calling.parallel)
@@ -119,6 +126,13 @@ class ReplyParser:
             if not (character := (yield from cursor.take_one())):
                 return
             self._say(character)
+
+    def _may_call(self, calling: Calling, tried: int) -> Wait[bool]:
+        if not calling.prose and self._breaks is not None:
+            return False
+        if self._cursor.at >= tried:
+            return True
+        return calling.held and self.part is Part.ANSWER and bool((yield from self._cursor.peek(calling.form.opening)))
 
     def _read_calls(self, calling: Calling) -> Wait[list[ToolCall | str]]:
         """Within reasoning, calls are drafts unless the turn ends with them."""

@@ -16,6 +16,15 @@ class Vocabulary:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend, self._byte_level = backend, "ByteLevel" in str(backend.decoder)
 
+    @property
+    def controls(self) -> dict[int, str]:
+        """The tokens that are marked special, with their spellings."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token: each.content for token, each in added.items() if each.special}
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
     def bytes_of(self, token: int) -> bytes:
         """Within a text. Empty for an id that the tokenizer lacks."""
         spelling = self._backend.id_to_token(token) or ""
@@ -31,4 +40,4 @@ class Vocabulary:
     @cached_property
     def _letter(self) -> list[int]:
         """Some tokenizers drop the space at the start of a text, so a token is decoded after this."""
-        return self._backend.encode("a", add_special_tokens=False).ids
+        return self.encode("a")

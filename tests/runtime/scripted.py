@@ -102,7 +102,7 @@ class ScriptedDecoder:
         self.tokenizer, self.script, self.context = tokenizer, script, context
         self.prompts, self.samplings, self.generations = [], [], []
 
-    def generate(self, tokens, sampling, max_tokens, stop=frozenset(), marks=(), cancel=None, presence=(), cuts=()):
+    def generate(self, tokens, sampling, max_tokens, cancel, **_):
         if not 0 < len(tokens) < self.context:
             raise DeltaportError("the prompt is empty or too long")
         self.prompts.append(prompt := self.tokenizer.decode(tokens))

@@ -5,17 +5,20 @@ import re
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from runtime.text.tools.references import check_depth
+
 if TYPE_CHECKING:
     from jsonschema_rs import Validator
 
 REFUSE_NULL = ("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf")
 
 
-def make_validator(schema: object) -> "Validator":
+def make_validator(schema: object, max_depth: int = 1000) -> "Validator":
     """Raises ValueError if no draft accepts the schema. A reference to another document is never fetched."""
     import jsonschema_rs as library  # It is large, and a chat without tools has no use for it.
 
-    standard = json.loads(json.dumps(schema), object_hook=_standardize)
+    standard = standardize(schema)
+    check_depth(standard, max_depth)
     faults = []
     for make in (library.validator_for, library.Draft7Validator, library.Draft4Validator):  # Few name their draft.
         try:
@@ -23,6 +26,10 @@ def make_validator(schema: object) -> "Validator":
         except (library.ValidationError, library.ReferencingError) as error:
             faults.append(error.message)
     raise ValueError(faults[0])
+
+
+def standardize(schema: object) -> Any:
+    return json.loads(json.dumps(schema), object_hook=_standardize)
 
 
 def _standardize(node: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def read_elements(cursor: Cursor, tools: Toolbox) -> Wait[list[ToolCall | str]]:
     texts = yield from parameters.read()
     if name in tools and not parameters.ambiguous:
         with suppress(ValueError):
-            return [tools[name].call_with_texts(unique(texts))]
+            return [tools[name].call_with_texts(dict(texts) if tools[name].held else unique(texts))]
     return [cursor.since(start)]
 
 

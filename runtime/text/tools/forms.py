@@ -22,6 +22,10 @@ class Form:
     """Without one, calls are the whole answer, or follow the opening tag and end the turn."""
     bodies: tuple[Body, ...]
     """The template's own comes first. Models slip into the other that their family has used."""
+    layout: tuple[str, str, str]
+    """What the template writes after the opening tag, between two calls, and before the closing tag."""
+    arguments: str = "arguments"
+    """Their key in a JSON object."""
 
     def read(self, cursor: Cursor, tools: Toolbox, first: bool) -> Wait[list[ToolCall | str]]:
         """The calls that start here, if any. Either tag may be missing, but not both: prose can show a body."""
@@ -43,10 +47,11 @@ class Form:
         return opened and bool((yield from cursor.ends_turn()) or (yield from cursor.peek(self.opening)))
 
 
+_EACH_TAGGED = ("\n", f"\n{END_CALL}\n{CALL}\n", "\n")
 FORMS = (
-    Form("Qwen's XML", CALL, END_CALL, (read_elements, read_objects)),
-    Form("Qwen's JSON", CALL, END_CALL, (read_objects, read_elements)),
-    Form("Llama 3's", "<|python_tag|>", "", (read_objects,)),
-    Form("Nemotron's", "<TOOLCALL>", "</TOOLCALL>", (read_objects,)),
-    Form("MiniMax's", "<tool_calls>", "</tool_calls>", (read_objects,)),
+    Form("Qwen's XML", CALL, END_CALL, (read_elements, read_objects), _EACH_TAGGED),
+    Form("Qwen's JSON", CALL, END_CALL, (read_objects, read_elements), _EACH_TAGGED),
+    Form("Llama 3's", "<|python_tag|>", "", (read_objects,), ("", "; ", ""), "parameters"),
+    Form("Nemotron's", "<TOOLCALL>", "</TOOLCALL>", (read_objects,), ("[", ", ", "]")),
+    Form("MiniMax's", "<tool_calls>", "</tool_calls>", (read_objects,), ("\n", "\n", "\n")),
 )

@@ -15,10 +15,10 @@ AS_JSON = {"none": "null", "(": "[", ")": "]", ",": "", "\\'": "'", '"': '\\"'}
 T = TypeVar("T")
 
 
-def read_literal(text: str) -> JsonValue:
-    """Raises ValueError unless the text is one value, which JSON can carry."""
+def read_literal(text: str, repeats: bool = False) -> JsonValue:
+    """Raises ValueError unless it is one value that JSON can carry. With `repeats`, a key's last value counts."""
     try:
-        value = json.loads(TOKEN.sub(_token, text), strict=False, object_pairs_hook=unique)
+        value = json.loads(TOKEN.sub(_token, text), strict=False, object_pairs_hook=dict if repeats else unique)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Refuses 1e999 and half a surrogate pair.
     except RecursionError:
         raise ValueError("the value is nested too deeply") from None

@@ -50,7 +50,7 @@ def _take_object(cursor: Cursor) -> Wait[str]:
 
 
 def _call(text: str, tools: Toolbox) -> ToolCall:
-    fields = read_literal(text)
+    fields = read_literal(text, repeats=any(tool.held for tool in tools.values()))
     assert isinstance(fields, dict)
     name = fields.pop("name", None)
     arguments = fields.pop("arguments" if "arguments" in fields else "parameters", None)

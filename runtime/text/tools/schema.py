@@ -1,9 +1,10 @@
 """Holds arguments to a tool's JSON Schema, which alone tells the version "3.10" from a number."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from pydantic import JsonValue
 
@@ -22,14 +23,23 @@ MAX_ATTEMPTS = 200
 class Signature:
     """One tool. A call raises ValueError if no reading of its arguments fits the schema."""
 
-    def __init__(self, name: str, schema: object) -> None:
-        self.name, self.schema = name, schema
+    def __init__(self, name: str, schema: object, strict: bool = False) -> None:
+        self.name, self.schema, self.strict = name, schema, strict
+        self.held = False
+        """A grammar makes its calls valid. That cannot keep a free key from repeating, so its last value counts."""
+        self._quoted: Collection[str] = ()
         try:
             self._validator = make_validator(schema)
         except (ValueError, TypeError, RecursionError) as error:
             raise DeltaportError(f"the parameters of the tool {name} are not a valid JSON Schema: {error}") from None
         self.declared = frozenset(_declared(schema))
         """The names of properties, anywhere in the schema."""
+
+    def held_to_grammar(self, quoted: Collection[str]) -> Self:
+        """The grammar writes the parameters `quoted` as JSON, even where values are bare text otherwise."""
+        held = copy(self)
+        held.held, held._quoted = True, quoted
+        return held
 
     def call_with_values(self, values: Mapping[str, JsonValue]) -> ToolCall:
         """A string is read as another type only where the schema refuses it, as it may "3" for a count."""
@@ -39,9 +49,9 @@ class Signature:
         """Bare text does not show its type, so a value may fit the schema both as text and as what it spells."""
         errors = self._validator.iter_errors({key: [] for key in texts})
         typed = {key for keys in _suspects(list(errors)) for key in keys}
-        readings = {key: _readings(text) for key, text in texts.items()}
+        readings = {key: _readings(text, self.held) for key, text in texts.items()}
         for key, (_, *others) in readings.items():
-            if others and _is_plain(others[0], texts[key], key in typed):
+            if others and (key in self._quoted or _is_plain(others[0], texts[key], key in typed)):
                 readings[key] = [others[0], texts[key], *others[1:]]
         return self._call(readings)
 
@@ -66,7 +76,7 @@ def read_tools(tools: Iterable[Tool]) -> Toolbox:
     for tool in tools:
         match tool:
             case {"function": {"name": str(name), **function}} | {"name": str(name), **function}:
-                signature = Signature(name, function.get("parameters") or {})
+                signature = Signature(name, function.get("parameters") or {}, bool(function.get("strict")))
             case _:
                 raise DeltaportError('a tool must have the form {"type": "function", "function": {"name": ...}}')
         if toolbox.setdefault(name, signature).schema != signature.schema:
@@ -74,11 +84,11 @@ def read_tools(tools: Iterable[Tool]) -> Toolbox:
     return toolbox
 
 
-def _readings(text: str) -> list[JsonValue]:
+def _readings(text: str, repeats: bool = False) -> list[JsonValue]:
     """The text itself, and then what else it may mean."""
     bare: list[JsonValue] = [] if text == text.strip() else [text.strip()]
     try:
-        return [text, read_literal(text), *bare]
+        return [text, read_literal(text, repeats), *bare]
     except ValueError:
         return [text, *bare]
 

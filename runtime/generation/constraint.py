@@ -1,0 +1,102 @@
+"""Holds a reply to a grammar."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from runtime.bundle.plan import STEPS
+from runtime.errors import DeltaportError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """Tokens that a constraint knows by themselves."""
+
+    stop: Collection[int]
+    prose: list[int]
+    """Where a grammar allows these, it is taken to allow nearly anything."""
+    numerals: Mapping[int, bytes]
+    """Those that can be a part of a number."""
+    closers: Collection[int]
+    """Those that can follow one."""
+
+
+class Constraint:
+    """A processor of logits. Asking about a few tokens takes microseconds, and asking about all can take longer."""
+
+    only_lowers = True
+
+    def __init__(self, matcher: "LLMatcher", landmarks: Landmarks) -> None:
+        self._matcher, self._landmarks = matcher, landmarks
+        self.forced: list[int] = []
+        """The tokens that must come next."""
+        self._unhindered = STEPS
+        self._number = b""
+        """The numerals that the text ends with."""
+        self._look_ahead()
+
+    @property
+    def loose(self) -> bool:
+        """Whether the text has been free for a while, and so is likely to stay free."""
+        return self._unhindered >= STEPS
+
+    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        allowed = self.mask()[: len(logits)] if isinstance(ids, slice) else list(map(self._allows, ids.tolist()))
+        return np.where(allowed, logits, -np.inf)
+
+    def accept(self, token: int) -> None:
+        numeral = self._landmarks.numerals.get(token)
+        self._number = self._number + numeral if numeral else b""
+        if token not in self._landmarks.stop:
+            self._matcher.consume_token(token)
+            self._look_ahead()
+
+    def mask(self) -> np.ndarray:
+        """For each token, whether it may come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        allowed = np.unpackbits(bits, bitorder="little").view(bool)
+        if self._number:
+            allowed[list(filter(self._overflows, self._landmarks.numerals))] = False
+        return allowed
+
+    def possible(self, guesses: list[int]) -> list[int]:
+        """Those before the first that the grammar forbids."""
+        return guesses[: self._matcher.validate_tokens(guesses)]
+
+    def _allows(self, token: int) -> bool:
+        if self.forced:
+            return token == self.forced[0]
+        if token in self._landmarks.stop:
+            return self._matcher.is_accepting()
+        return self._continues([token]) and not (self._number and self._overflows(token))
+
+    def _continues(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def _overflows(self, token: int) -> bool:
+        """JSON's grammar allows 1e999, and 0.99999999999999999 below 1. A float holds neither, but a string can."""
+        try:
+            number = (self._number + self._landmarks.numerals[token]).decode()
+            if number.strip(" -").isdigit() or Decimal(repr(float(number))) == Decimal(number):
+                return False
+        except (KeyError, ValueError, ArithmeticError):
+            return False
+        in_text = self._continues([token, self._landmarks.prose[0]])
+        return not in_text and any(self._continues([token, closer]) for closer in self._landmarks.closers)
+
+    def _look_ahead(self) -> None:
+        self.forced = self.forced[1:] or self._matcher.compute_ff_tokens()
+        self._unhindered = self._unhindered + 1 if self._continues(self._landmarks.prose) else 0
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().splitlines()[0]
+            raise DeltaportError(f"the schema cannot be enforced any further ({reason}). Simplify it")

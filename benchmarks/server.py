@@ -32,8 +32,8 @@ STREAMS = {
 
 
 def past_limits() -> dict[str, bytes]:
-    def chat(*messages: dict) -> bytes:
-        return json.dumps({"messages": messages}).encode()
+    def chat(*messages: dict, **options: object) -> bytes:
+        return json.dumps({"messages": messages, **options}).encode()
 
     def calling(arguments: str) -> bytes:
         return chat({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]})
@@ -45,6 +45,9 @@ def past_limits() -> dict[str, bytes]:
         "arguments of 2 million objects": calling('{"a":[' + "{}," * 2_000_000 + "{}]}"),
         "a prompt that fills the body": chat({"role": "user", "content": "a word, " * (MAX_BODY // 8 - 20)}),
         "a prompt of 1 MB": chat({"role": "user", "content": "1 2 3 4 " * 125_000}),
+        "a schema of 290,000 values": chat(
+            *CHAT, tools=[{"type": "function", "function": {"parameters": {"enum": [1] * 290_000}}}]
+        ),
         "a body of 64 MiB": b" " * (64 << 20),
     }
 

@@ -82,12 +82,20 @@ class Request(BaseModel):
     def _for_template(self, model: Model) -> Json:
         if not model.tokenizer.template:
             raise DeltaportError("this model has no chat template. Use /v1/completions")
-        think, level = self.think, {} if self.effort in (None, "none") else {"reasoning_effort": self.effort}
-        if think is None and self.effort == "none":
-            think = False
-        elif think is None and (level or self.think_if_able) and model.can_think:
-            think = True
-        return {"think": think, "tools": self.tools, "template_variables": self.template_variables | level}
+        level = {} if self.effort in (None, "none") else {"reasoning_effort": self.effort}
+        unused = self.tool_choice == "none" and not model.tokenizer.habits.form  # It would refuse them.
+        return {
+            "think": self._thinks(model),
+            "tools": None if unused else self.tools,
+            "template_variables": self.template_variables | level,
+        }
+
+    def _thinks(self, model: Model) -> bool | None:
+        if self.think is not None:
+            return self.think
+        if self.effort == "none":
+            return False
+        return True if model.can_think and (self.effort or self.think_if_able) else None
 
 
 def _arguments(messages: list[Json]) -> Iterator[bytes]:

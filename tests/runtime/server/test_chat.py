@@ -165,6 +165,14 @@ def test_an_effort_asks_for_reasoning_only_where_the_model_can():
             client.chat.completions.create(**HI, extra_body={"enable_thinking": True})
 
 
+def test_a_model_without_tools_answers_where_none_may_be_called():
+    with client_of(scripted_model(template="{{ messages[0].content }}")) as client:
+        reply = client.chat.completions.create(**HI, tools=[WEATHER], tool_choice="none")
+        assert reply.choices[0].message.content == "Hi."
+        with pytest.raises(openai.BadRequestError, match="tools"):
+            client.chat.completions.create(**HI, tools=[WEATHER])
+
+
 def test_allowed_tools_are_the_only_ones_offered(client, model):
     other = {"type": "function", "function": {"name": "other"}}
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}

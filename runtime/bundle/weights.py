@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from runtime.bundle.folder import Bundle
-from runtime.bundle.manifest import WEIGHTS, StoredTensor
+from runtime.bundle.manifest import WEIGHTS
 from runtime.bundle.ports import Weight
 
 
@@ -35,13 +35,13 @@ def embedding_name(tensors: Iterable[str]) -> str:
 
 
 class Embedding:
-    """Looks tokens up in the file, so that the table takes no memory. A map would crash if the file were cut short."""
+    """Looks tokens up on the host, so that the table takes no memory on a GPU."""
 
     def __init__(self, bundle: Bundle) -> None:
         manifest = bundle.manifest
         table = embedding_name(manifest.tensors)
         names = [name for name in manifest.tensors if name.startswith(table)]
-        self._parts = {name.removeprefix(table): manifest.tensors[name] for name in names}
+        self._parts = {name.removeprefix(table): np.asarray(bundle.tensor(name)) for name in names}
         self._bundle, self._file = bundle, bundle.file(WEIGHTS).open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._scale = np.array(bundle.tensor("head.embedding_scale"))
@@ -50,8 +50,8 @@ class Embedding:
 
     def rows(self, tokens: Sequence[int]) -> np.ndarray:
         """The first layer's input, (tokens, hidden) in float32."""
-        parts = {suffix: self._read(table, tokens) for suffix, table in self._parts.items()}
-        self._bundle.check(WEIGHTS, os.fstat(self._file.fileno()))
+        self._bundle.check(WEIGHTS, os.fstat(self._file.fileno()))  # a mapped file that was cut short would crash
+        parts = {suffix: table.take(tokens, 0) for suffix, table in self._parts.items()}
         if self._layout is None:
             return parts[""] * self._scale
         scales = parts[".scales"].astype(np.float32)
@@ -62,10 +62,3 @@ class Embedding:
             values -= 2 ** (self._layout.bits - 1)
         values *= scales[..., None]
         return values.reshape(len(tokens), -1)[:, : len(self._scale)] * self._scale
-
-    def _read(self, table: StoredTensor, tokens: Sequence[int]) -> np.ndarray:
-        rows = np.empty((len(tokens), *table.shape[1:]), table.dtype)
-        for row, token in zip(rows, tokens, strict=True):
-            self._file.seek(table.offset + token * row.nbytes)
-            self._file.readinto(row.data)
-        return rows

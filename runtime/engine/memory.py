@@ -29,7 +29,8 @@ def needed_bytes(manifest: Manifest, program: Program, context: int) -> int:
     held = _weights(manifest, program) + (3 if program.graph("advance") else 2) * states + sum(caches)
     if program.provider == "cpu":
         return held + sum(caches) // 2 + 256 * MIB  # the old caches live until the new ones are filled
-    return held + _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
+    recordings = 2 if program.provider == "dml" else 1
+    return held + recordings * _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
 
 
 def default_context(device: Device, program: Program) -> int:
@@ -63,9 +64,9 @@ def _scratch(manifest: Manifest, program: Program) -> int:
             rows, weights = max(rows, size // columns), max(weights, size)
     activations = _ACTIVATION_BYTES * rows * max(program.widths)
     if program.provider == "webgpu":
-        return activations + 180 * MIB
-    # DirectML unpacks a matrix to float16, and each recording keeps room for about two: four bodies, and two heads.
-    return activations + 5 * 4 * weights + 2 * 2 * min(2**25, _table_weights(manifest))
+        return activations + 400 * MIB
+    # DirectML unpacks a matrix to float16. Each recording keeps room for about two: eight bodies, and two heads.
+    return 2 * activations + 8 * 4 * weights + 2 * 2 * min(2**25, _table_weights(manifest))
 
 
 def _table_weights(manifest: Manifest) -> int:

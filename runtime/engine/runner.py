@@ -16,7 +16,7 @@ from runtime.engine.scores import Scores, finite
 from runtime.engine.sequence import Sequence
 from runtime.providers.device import Device
 
-FAST_TOKEN = 0.02
+FAST_TOKEN = 0.035
 """A GPU that takes no more seconds for a token loses a share worth saving to each round trip."""
 _UNTIMED_OVERHEAD = 64
 """Where nothing was timed, a call is taken to cost as much as this many tokens, beside its own."""

@@ -7,7 +7,6 @@ import numpy as np
 import onnxruntime as ort
 
 from runtime.bundle import Bundle, Graph, Program
-from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError
 from runtime.providers.adapters import choose_adapter, list_adapters
 from runtime.providers.device import Buffer, Device, Wishes, filling
@@ -39,8 +38,7 @@ class DirectML(Device):
         return self._open(graph.file, options, [(_NAME, settings)], **config)
 
     def records(self, tokens: int) -> bool:
-        """Each recording keeps its own scratch memory, which a wider call needs much of, and only while it runs."""
-        return tokens <= VERIFY_WIDTH
+        return True
 
     @cached_property
     def _transfer(self) -> ort.InferenceSession:

@@ -12,6 +12,8 @@ from runtime.providers.adapters import choose_adapter, list_adapters, usable_byt
 from tests.checkpoints import qwen, save_random
 from tests.programs import open_program
 
+KINDS = ["linear_attention", "full_attention"]
+
 
 def one_token(gpu_work, generation):
     """The work for a token, once both sets of state buffers have been used."""
@@ -62,8 +64,7 @@ def test_the_scratch_memory_of_a_prompt_does_not_grow_with_the_layers(gpu_work, 
     def scratch(layers):
         config = qwen(num_hidden_layers=layers, layer_types=["linear_attention"] * layers)
         decoder = open_program(make_bundle(save_random(config, tmp_path / str(layers)), "rtn"), "dml", 300)
-        for _ in range(2):
-            decoder.runner.rewind(decoder.sequence, 0)
+        for _ in range(2):  # the second call has only its own recording to allocate for
             with gpu_work() as work:
                 decoder.runner.read(decoder.sequence, [1] * 128).scores()
         return work["allocated_bytes"]
@@ -72,11 +73,11 @@ def test_the_scratch_memory_of_a_prompt_does_not_grow_with_the_layers(gpu_work, 
 
 
 def test_the_doctors_estimate_agrees_with_what_is_allocated(gpu_work, make_bundle, tmp_path):
-    config = qwen(hidden_size=256, intermediate_size=1024, vocab_size=4096, num_hidden_layers=4, layer_types=None)
+    config = qwen(hidden_size=256, intermediate_size=1024, num_hidden_layers=2, layer_types=KINDS)
     bundle = make_bundle(save_random(config, tmp_path), "rtn")
     with gpu_work() as work:
         runner, sequence = attrgetter("runner", "sequence")(open_program(bundle, "dml", 2048))
-        for width in (1, 1, 16, 16, 512):
+        for width in (1, 1, 16, 16, 64, 64, 512, 512):
             runner.read(sequence, [1] * width).scores()
     estimate = needed_bytes(runner.device.bundle.manifest, runner.program, 2048)
     print(f"{estimate >> 20} MiB estimated, {work['allocated_bytes'] >> 20} allocated")

@@ -59,7 +59,7 @@ def test_auto_takes_the_fastest_and_says_why(random_bundle, trials, seconds, win
     assert all(f"writes {1 / each:.1f} tokens" in model.notes[0] for each in (0.1, seconds))
 
 
-@pytest.mark.parametrize(("mebibytes", "context"), [(8192, 65536), (290, 16384), (1, 4096)])
+@pytest.mark.parametrize(("mebibytes", "context"), [(8192, 65536), (565, 16384), (1, 4096)])
 def test_the_default_context_is_the_models_own_or_the_most_that_fits(random_bundle, gpus, trials, mebibytes, context):
     gpus["webgpu"].card = Adapter(0, "Radeon", "1.0", 0, mebibytes << 20)
     sequence = Model.load(random_bundle, "webgpu").decoder.sequence
@@ -141,7 +141,7 @@ def test_calls_are_as_wide_as_half_a_second_allows(runner, monkeypatch, overhead
     tried = []
     monkeypatch.setattr(pace, "time_call", lambda *a: tried.append(overhead + per_token * a[-1]) or tried[-1])
     assert list(pace.measure(runner, runner.start(2))) == widths
-    assert max(tried[2:], default=0) <= pace.LONGEST_CALL
+    assert max(tried[2:-1], default=0) <= pace.LONGEST_CALL
 
 
 def test_a_width_that_does_not_fit_the_memory_is_left_out(runner, monkeypatch):

@@ -150,9 +150,9 @@ def _short_conv(t: Tracer, x: Tensor, window: Tensor, count: Tensor | None, weig
     (tokens, channels), size = x.shape, len(window)
     if (taps := t.loaded_as(weight, Spec((size + 1, channels), weight.dtype), "transposed")) is None:
         return NotImplemented
-    joined = torch.cat([window, x])
+    joined = torch.cat([window[None], x[None]], 1).squeeze(0)
     if tokens == 1:
-        y = (joined * taps).sum([0], keepdim=True)
+        y = (joined[None] * taps).sum([1])
     else:
         first, *others = (joined[tap:][:tokens] * taps[tap] for tap in range(size + 1))
         y = sum(others, first)

@@ -4,7 +4,6 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import tokenizers
@@ -137,8 +136,11 @@ class Tokenizer:
         return marks, [opening, *answers, *seams.questions(text)]
 
     def _fitting(self, text: str, context: int, framed: bool) -> tokenizers.Encoding:
-        if len(text) > 16 * context and len(text) > self._longest_token * context:  # Too long to be worth encoding.
-            raise PromptTooLong(f"over {len(text) // self._longest_token:,}", context, self._max_context)
+        length = 6 * context + 4096
+        while 2 * length < len(text):  # If its start is far too long, the rest is not worth encoding.
+            if len(self._encode(text[:length])) > context + 256:
+                raise PromptTooLong(f"over {context:,}", context, self._max_context)
+            length *= 2
         if len(encoding := self._encode(text, framed)) >= context:
             raise PromptTooLong(f"{len(encoding):,}", context, self._max_context)
         return encoding
@@ -146,11 +148,7 @@ class Tokenizer:
     def _encode(self, text: str, framed: bool = False) -> tokenizers.Encoding:
         if lone := re.search("[\ud800-\udfff]", text):
             raise DeltaportError(f"the text is not valid Unicode: it has the lone surrogate {lone[0]!a}")
-        return self._backend.encode(text, add_special_tokens=framed)
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
+        return self._backend.encode_batch([text], add_special_tokens=framed)[0]  # `encode` would hold the GIL.
 
 
 def _unknown(role: str, start: str = "") -> Fields:

@@ -156,7 +156,7 @@ def test_bad_messages_are_refused(messages, cause):
         TOKENIZER.chat_prompt(messages, 4096)
 
 
-@pytest.mark.parametrize(("length", "count"), [(64, "64"), (1_200_000, "over 100,000")])
+@pytest.mark.parametrize(("length", "count"), [(64, "64"), (1_200_000, "over 64")])
 def test_a_prompt_must_leave_room_for_a_reply(length, count):
     with pytest.raises(PromptTooLong, match=f"has {count} tokens"):
         TOKENIZER.text_prompt("a" * length, 64)
@@ -187,7 +187,7 @@ def test_a_long_history_takes_a_few_renders_and_one_encoding(steps):
     tokenizer.template.render = render = Mock(wraps=tokenizer.template.render)
     tokenizer._backend = backend = Mock(wraps=tokenizer._backend)
     assert len(tokenizer.chat_prompt(chat, 10**6, [WEATHER]).cuts) == steps + 2
-    assert (render.call_count, backend.encode.call_count) == (4, 1)
+    assert (render.call_count, backend.encode_batch.call_count) == (4, 1)
 
 
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}"])

@@ -10,7 +10,7 @@ param(
     [string] $Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
     # Answer this one message and exit.
     [string] $Prompt,
-    # Python 3.11 or newer.
+    # Python 3.11 to 3.14.
     [string] $Python = "python"
 )
 $ErrorActionPreference = "Stop"

@@ -43,6 +43,10 @@ class Guide:
             raise DeltaportError(f"a schema cannot be enforced: {_reason(matcher.get_error())}")
         return Grammar(matcher, tokenizer, landmarks)
 
+    def forget(self) -> None:
+        """Gives back the memory of what the first grammar built."""
+        vars(self).pop("_tokenizer", None)
+
     @cached_property
     def _tokenizer(self) -> tuple["LLTokenizer", Landmarks]:
         from llguidance import LLTokenizer, TokenizerWrapper

@@ -91,6 +91,7 @@ class Model:
     def close(self) -> None:
         """Ends every unfinished call, and gives back the model's memory and files."""
         self._line.close()
+        self._guide.forget()
         if self._decoder:
             device, self._decoder = self._decoder.runner.device, None
             gc.collect()  # WebGPU gives memory back only once no buffer is left
@@ -217,6 +218,8 @@ class Model:
         template_variables: Mapping[str, Any] | None = None,
     ) -> int:
         """The `prompt_tokens` of the same call of `chat`, even beyond the context. It does not wait for a turn."""
+        if self._decoder is None:
+            raise DeltaportError(CLOSED)
         variables = self.tokenizer.template_variables(think, template_variables)
         return len(self.tokenizer.chat_prompt(messages, MOST_COUNTED, tools or (), **variables).tokens)
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from threading import Condition, Event, current_thread
+from threading import Condition, Event, Thread, current_thread
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -51,8 +51,9 @@ class Turn(Iterator[T]):
         self._get_in_line()
         while not (self.ready or self.ended):
             self._line.advance(self)
-        if self.ready:
-            return self.ready.popleft()
+        with self._line.changed:
+            if self.ready:
+                return self.ready.popleft()
         if error := self._error:
             self._error, self._closed = None, True
             raise error
@@ -110,6 +111,7 @@ class Line:
         """Runs the steps that asyncio tasks wait for."""
         self._open: WeakSet[Turn[Any]] = WeakSet()
         self._running: Turn[Any] | None = None
+        self._runner: Thread | None = None
         self._pauses, self._closed = 0, False
 
     @contextmanager
@@ -118,7 +120,7 @@ class Line:
         with self.changed:
             self._pauses += 1
             try:
-                self.changed.wait_for(lambda: not self._running)
+                self.changed.wait_for(self._idle)
                 yield
             finally:
                 self._pauses -= 1
@@ -142,10 +144,10 @@ class Line:
             if turn is not wanted and wanted.cancel.is_set():
                 wanted.end(None)
                 return
-            if self._running or self._pauses:
+            if self._pauses or not self._idle():
                 self.changed.wait()
                 return
-            self._running = turn
+            self._running, self._runner = turn, current_thread()
         self._step(turn, own=turn is wanted)
 
     def release(self, turn: Turn[Any]) -> None:
@@ -161,8 +163,11 @@ class Line:
             self._closed = True
             for turn in list(self._open):
                 turn.stop(DeltaportError(CLOSED))
-            self.changed.wait_for(lambda: not self._running)
-        self.thread.shutdown(wait=False)
+            self.changed.wait_for(self._idle)
+
+    def _idle(self) -> bool:
+        """Ctrl+C can come between any two lines, so a thread may find its own step still noted."""
+        return not self._running or self._runner is current_thread()
 
     def _step(self, turn: Turn[Any], own: bool) -> None:
         item, failure = None, None

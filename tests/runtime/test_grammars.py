@@ -150,7 +150,7 @@ def test_a_strict_tool_corrects_a_call_and_leaves_other_tools_free(form):
 def test_values_in_xml_are_written_as_the_template_writes_them():
     values = {"code": "a < b\n\n  3.10", "size": "small", "on": True, "note": None, "sizes": [1, 2], "zip": "10115"}
     schema = record(
-        code=STRING,
+        code=STRING | {"minLength": 1, "maxLength": 5000},
         size={"$ref": "#/$defs/size"},
         on={"type": "boolean"},
         note={"anyOf": [WORD, {"type": "null"}]},

@@ -51,6 +51,7 @@ def test_a_stop_string_stops_the_generation():
     model = scripted_model("one two three")
     reply = model.chat(HI, stop=[" tw"])
     assert (reply.read().content, reply.finish, len(reply.tokens)) == ("one", "stop", 6)
+    assert reply.stop_string == " tw"
     assert model.decoder.generations[0].closed.is_set()
 
 
@@ -74,6 +75,30 @@ def test_sampling_defaults_depend_on_reasoning_and_yield_to_the_caller():
     ]
 
 
+@pytest.mark.parametrize(
+    ("script", "options", "text"),
+    [
+        ("Hm.\n</think>\n\nA é\n\n😀\n", {"think": True}, "A é\n\n😀"),
+        ("one twice two", {"stop": " two"}, "one twice"),
+        (f"So <b>\n{CALL}", {"tools": [WEATHER]}, "So <b>"),
+    ],
+)
+def test_log_probabilities_cover_the_text_of_the_answer_piece_by_piece(script, options, text):
+    reply = scripted_model(script).chat(HI, logprobs=True, top_logprobs=2, **options)
+    pieces = list(reply)
+    assert all(b"".join(each.bytes for each in piece.logprobs) == piece.text.encode() for piece in pieces)
+    assert b"".join(each.bytes for each in reply.logprobs).decode() == reply.text == text
+    assert all((len(each.top), each.top[0].logprob) == (2, each.logprob) for each in reply.logprobs)
+
+
+def test_tokens_are_counted_as_a_chat_would_also_beyond_the_context():
+    model, options = scripted_model(context=512), {"think": True, "tools": [WEATHER]}
+    count = model.count_tokens(HI, **options)
+    assert model.count_tokens([user("Hi" + "!" * 9000)], **options) == count + 9000
+    assert not model.decoder.prompts
+    assert model.chat(HI, **options).prompt_tokens == count
+
+
 def test_a_base_model_completes_text():
     model = scripted_model(" a time\n", template=None)
     assert model.chat([user("Once upon")]).read().content == model.complete("Once upon").read().content == " a time\n"
@@ -89,6 +114,9 @@ def test_a_base_model_completes_text():
         ({"reasoning_budget": -1}, "budget"),
         ({"stop": [""]}, "stop string"),
         ({"temperature": -1}, "temperature"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"top_logprobs": 1}, "needs logprobs"),
+        ({"response_format": {"type": "json_object"}}, "no token that ends"),
     ],
 )
 def test_what_cannot_be_honoured_fails_at_the_call(options, cause):

@@ -10,7 +10,8 @@ from runtime.text.schemas import Node, Schema, Unenforceable
 from runtime.text.tools.elements import CALL, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER
 from runtime.text.tools.forms import Form
 
-ANY = "/(?s:.*)/"
+ANY = r"(~/[^\s\S]/)"
+"""Any bytes. llguidance sees at once that nothing is left of its negation. With `.*` it would search, and give up."""
 _TAGS = (CALL, END_CALL, FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER)
 _END_VALUE = f"\n{END_PARAMETER}\n"
 _WORDS = {"null": ["null", "None"], "boolean": ["true", "false", "True", "False"]}
@@ -24,7 +25,7 @@ def literal(*texts: str) -> str:
     return f"({options})".replace("\x7f", r"\u007f")
 
 
-def without(*texts: str, within: str = ANY) -> str:
+def without(*texts: str, within: str = "/(?s:.*)/") -> str:
     return f"({within} & ~({ANY} {literal(*texts)} {ANY}))"
 
 

@@ -50,6 +50,31 @@ def test_the_distribution_is_that_of_transformers(sampling, candidates, seen, se
     np.testing.assert_allclose(found, expected.softmax(-1)[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("candidates", [0, 128])
+@pytest.mark.parametrize(("penalty", "bias"), [(0.8, {}), (-0.8, {}), (0, {0: -100, 3: -1}), (0.5, {2999: 100})])
+def test_frequency_and_bias_follow_openais_formula(candidates, penalty, bias):
+    logits, said = np.linspace(0, -99, VOCABULARY, dtype=np.float32), [0, 1, 1, 1, 4, 200, 200]
+    sampling = Sampling(top_k=5, frequency_penalty=penalty, presence_penalty=0.25, logit_bias=bias)
+    sampler = Sampler(sampling, VOCABULARY, said)
+    said.append(sampler.pick(scores_of(logits, candidates)))
+    counts = np.bincount(said, minlength=VOCABULARY)
+    expected = torch.tensor(logits - counts * penalty - (counts > 0) * 0.25)[None]
+    expected[0, list(bias)] += torch.tensor(list(bias.values()))
+    ids, weights = sampler.distribution(scores_of(logits, candidates))
+    found = np.bincount(ids, weights / weights.sum(), VOCABULARY)
+    np.testing.assert_allclose(found, transformers.TopKLogitsWarper(5)(None, expected).softmax(-1)[0], atol=1e-5)
+
+
+def test_a_top_k_of_minus_one_keeps_every_token():
+    ids, _ = Sampler(Sampling(top_k=-1), VOCABULARY).distribution(scores_of(np.zeros(VOCABULARY, np.float32), 128))
+    assert len(ids) == VOCABULARY
+
+
+def test_a_bias_outside_the_vocabulary_is_refused():
+    with pytest.raises(DeltaportError, match="3000"):
+        Sampler(Sampling(logit_bias={VOCABULARY: 1}), VOCABULARY)
+
+
 def test_draws_follow_the_distribution():
     chances, sampler = np.array([0.5, 0.3, 0.15, 0.05]), Sampler(Sampling(seed=0), 4)
     draws = [sampler.pick(scores_of(np.log(chances).astype(np.float32))) for _ in range(4000)]
@@ -78,6 +103,10 @@ def test_nan_logits_are_an_error(sampling):
         ("top_p", 2),
         ("min_p", -1),
         ("presence_penalty", 9),
+        ("frequency_penalty", -9),
+        ("top_k", -2),
+        ("logit_bias", {"1": 1}),
+        ("logit_bias", {1: np.nan}),
     ],
 )
 def test_values_out_of_range_are_refused(name, value):

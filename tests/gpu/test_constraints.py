@@ -1,0 +1,37 @@
+"""Constrained replies on a GPU, which sends only its best candidates unless it is asked for the rest."""
+
+import json
+
+import jsonschema
+import pytest
+
+from runtime.generation.sampling import Sampler
+from tests.constraints import HI, check_form, model_with
+from tests.programs import open_program
+from tests.schemas import SCHEMAS, formatted, pattern
+
+
+@pytest.fixture(scope="module")
+def model(random_bundle, best):
+    return model_with(random_bundle, open_program(random_bundle, best, 128, fast=True, widest=64))
+
+
+def test_a_form_gets_the_tokens_and_log_probabilities_of_the_cpu(random_bundle, model):
+    check_form(random_bundle, model, 0.25)
+
+
+@pytest.mark.parametrize("topic", ["a small matrix", "the mood of a review", "an order of eggs"])
+def test_sampled_replies_are_valid(model, topic):
+    reply = model.chat(HI, response_format=formatted(SCHEMAS[topic]), top_k=20, seed=0)
+    jsonschema.validate(json.loads(reply.read().content), SCHEMAS[topic])
+
+
+def test_a_long_string_is_decoded_in_leaps(model, monkeypatch):
+    if not model.decoder.runner.leaps:
+        pytest.skip("this program takes one step at a time")
+    plans, plan, schema = [], Sampler.plan, pattern("^[ -~]{48}$")
+    monkeypatch.setattr(Sampler, "plan", lambda sampler, count: plans.append(count) or plan(sampler, count))
+    jsonschema.validate(
+        json.loads(model.chat(HI, response_format=formatted(schema), temperature=0).read().content), schema
+    )
+    assert plans

@@ -35,6 +35,11 @@ def test_the_document_is_read_once(random_bundle, tmp_path):
     assert int(second) > 0.7 * int(total)
 
 
+def test_even_a_random_model_gives_a_valid_object(random_bundle):
+    printed = sample("structured_output.py", random_bundle, "A fine kettle.")
+    assert re.fullmatch(r"Review\(product=.*, mood='\w+', stars=[1-5]\)\n", printed)
+
+
 def test_the_tool_is_called_through_the_server_command(tiny_bundle):
     command = [sys.executable, "-m", "runtime.serve", tiny_bundle, "--port", "0", "--provider", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:

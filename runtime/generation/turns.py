@@ -38,7 +38,7 @@ class Turn(Iterator[T]):
     def __init__(self, line: "Line", steps: Generator[T | None], cancel: Cancel) -> None:
         self.steps, self.cancel = steps, cancel
         self.owner: object = None
-        """The thread or task that made it and is reading it. Its next call ends this one."""
+        """The thread or task that made it and alone has read it. Its next call ends this one."""
         self.ended = False
         """No more steps will run."""
         self.read_out = False

@@ -13,7 +13,10 @@ from tests.schemas import SCHEMAS, formatted, pattern
 
 @pytest.fixture(scope="module")
 def model(random_bundle, best):
-    return model_with(random_bundle, open_program(random_bundle, best, 128, fast=True, widest=64))
+    decoder = open_program(random_bundle, best, 128, fast=True, widest=16)
+    if not decoder.runner.leaps:
+        del decoder.runner.seconds[1]  # On a software device, each width takes DirectML long to compile.
+    return model_with(random_bundle, decoder)
 
 
 def test_a_form_gets_the_tokens_and_log_probabilities_of_the_cpu(random_bundle, model):

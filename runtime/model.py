@@ -1,7 +1,9 @@
 """The public face of the runtime: a bundle, loaded on a device."""
 
+import ctypes
 import gc
 import logging
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -96,6 +98,9 @@ class Model:
             device, self._decoder = self._decoder.runner.device, None
             gc.collect()  # WebGPU gives memory back only once no buffer is left
             device.close()
+            del device
+            if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+                trim(0)  # or glibc would keep most of the weights' memory for this process
 
     @property
     def decoder(self) -> Decoder:

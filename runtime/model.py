@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from threading import Event
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from runtime.generation.decoder import Decoder
 from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampling
 from runtime.generation.turns import CLOSED, Cancel, Line
-from runtime.generation.work import Generation, Work
+from runtime.generation.work import Generation
 from runtime.guide import Grammar, Guide
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
@@ -139,10 +139,7 @@ class Model:
 
     def stream_logits(self, token_ids: Sequence[int]) -> Iterator[np.ndarray]:
         """Yields the rows of `logits` in blocks, for texts whose logits would not fit in memory."""
-        with self._line.between_steps():
-            blocks = cast(Work[np.ndarray], self.decoder.stream_logits(token_ids))
-            blocks.join(self._line, Cancel())
-        return blocks
+        return self.decoder.stream_logits(token_ids).join(self._line, Cancel())
 
     def generate(
         self,
@@ -156,10 +153,7 @@ class Model:
         """Yields the ids of the tokens that follow, up to a stop token, `max_tokens` or the end of the context."""
         stop = frozenset() if ignore_stop else self._stop_tokens
         values, cancel = self.sampling(**sampling), Cancel(cancel)
-        with self._line.between_steps():
-            generation = self.decoder.generate(token_ids, values, max_tokens, stop=stop, cancel=cancel)
-            generation.join(self._line, cancel)
-        return generation
+        return self.decoder.generate(token_ids, values, max_tokens, stop=stop, cancel=cancel).join(self._line, cancel)
 
     def complete(
         self,

@@ -67,8 +67,7 @@ class Reply(Iterator[Piece]):
         self._yielded: list[Piece] = []
         self._finish: str | None = None
         processors = self._constraints(request.prompt.begun.lstrip())
-        with line.between_steps():
-            generation = self._generate(decoder, [], processors)  # Now, so that a bad request fails at the call.
+        generation = self._generate(decoder, [], processors)  # Now, so that a bad request fails at the call.
         # Only the steps hold the decoder, and they do not hold the reply. So either can go before the other.
         self._turn = line.join(Reply._run(proxy(self), decoder, generation), self._cancel)
 
@@ -133,7 +132,7 @@ class Reply(Iterator[Piece]):
 
     def _generate(self, decoder: Decoder, said: list[int], processors: list[Processor]) -> Generation:
         request = self._request
-        generation = decoder.generate(
+        return decoder.generate(
             request.prompt.tokens + said,
             request.sampling,
             request.max_tokens and request.max_tokens - len(self.tokens),
@@ -144,8 +143,6 @@ class Reply(Iterator[Piece]):
             presence=tuple(self.tokens),
             processors=processors,
         )
-        generation.in_line = True
-        return generation
 
     def _run(self, decoder: Decoder, generation: Generation) -> Generator[Piece | None]:
         """Yields None after each token, so that no step is long."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Decoder:
-    """It serves one request at a time, and is not thread-safe."""
+    """A call touches the device only as it is read. Once another has been, it must not be read on: see `Line`."""
 
     def __init__(self, engine: Engine, speculate: bool, state_budget: int) -> None:
         self.runner, self.sequence, self.notes = engine.runner, engine.sequence, engine.notes
@@ -45,11 +45,10 @@ class Decoder:
         self.speculator = Speculator(self.runner, self.drafter, engine.costs) if speculates else None
         self._manifest, self._origin = device.bundle.manifest, np.frombuffer(program.fingerprint.encode(), np.uint8)
         self._engine = engine
-        self._current: Work[Any] | None = None
         self._cuts: list[int] | None = None
         """Those of the latest prompt, if its reply is repeatable."""
 
-    def stream_logits(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+    def stream_logits(self, tokens: Sequence[int]) -> Work[np.ndarray]:
         """Float32 logits from an empty state, in blocks of rows."""
         prompt, done = self._checked(tokens, self.context), 0
 
@@ -62,9 +61,7 @@ class Decoder:
                     yield np.stack([scores.fetch() for scores in call.all_scores()])
                     done = len(decoder.sequence)
 
-        work = Work(self._seat(prompt)._in_range(blocks))
-        self._hand_to(work)
-        return work
+        return Work(self._serve(prompt, blocks))
 
     def generate(
         self,
@@ -109,13 +106,11 @@ class Decoder:
                     return
             generation.finish = "length" if end - start == max_tokens else "context"
 
-        generation = Generation(self._seat(text)._in_range(reply))
-        self._hand_to(generation)
+        generation = Generation(self._serve(text, reply))
         return generation
 
     def export_state(self, tokens: Sequence[int]) -> Arrays:
         """Arrays with which `import_state` lets a later process resume within `tokens`. May be empty."""
-        self._hand_to(None)
         with device_errors():
             seat = self._seat(keys := list(tokens))
             arrays = seat.prefixes.export(keys, seat._cuts)
@@ -127,17 +122,14 @@ class Decoder:
             arrays = {name: array for name, array in arrays.items() if name != "cuts"}
         return np.array_equal(arrays.get("origin", ()), self._origin) and self.prefixes.adopt(arrays)
 
-    def close(self) -> None:
-        """Ends any work, and lets go of the device's weights. Its other buffers go with this object."""
-        self._hand_to(None)
-        self.runner.device.close()
+    def _serve(self, prompt: list[int], work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
+        yield from self._seat(prompt)._in_range(work)
 
     def _seat(self, prompt: list[int]) -> "Decoder":
         """A short request of its own, such as for a chat's title, leaves a long history where it is on the device."""
         is_aside = len(prompt) <= LONGEST_ASIDE and len(self.sequence) > max(LONGEST_ASIDE // 2, 2 * len(prompt))
         if is_aside and self.runner.program.caches and 2 * self.prefixes.known(prompt)[0] < len(prompt):
-            with device_errors():
-                return self._aside
+            return self._aside
         return self
 
     @cached_property
@@ -208,8 +200,3 @@ class Decoder:
         if len(ids) > limit:
             raise PromptTooLong(f"{len(ids):,}", self.context, self._manifest.max_context)
         return ids.tolist()
-
-    def _hand_to(self, work: Work[Any] | None) -> None:
-        previous, self._current = self._current, work
-        if previous:
-            previous.displace()

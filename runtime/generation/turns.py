@@ -8,7 +8,6 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from threading import Condition, Event, Thread, current_thread
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
@@ -112,19 +111,7 @@ class Line:
         self._open: WeakSet[Turn[Any]] = WeakSet()
         self._running: Turn[Any] | None = None
         self._runner: Thread | None = None
-        self._pauses, self._closed = 0, False
-
-    @contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """For starting a call of the decoder, which looks at what the model has read."""
-        with self.changed:
-            self._pauses += 1
-            try:
-                self.changed.wait_for(self._idle)
-                yield
-            finally:
-                self._pauses -= 1
-                self.changed.notify_all()
+        self._closed = False
 
     def join(self, steps: Generator[T | None], cancel: Cancel) -> Turn[T]:
         with self.changed:
@@ -144,7 +131,7 @@ class Line:
             if turn is not wanted and wanted.cancel.is_set():
                 wanted.end(None)
                 return
-            if self._pauses or not self._idle():
+            if not self._idle():
                 self.changed.wait()
                 return
             self._running, self._runner = turn, current_thread()

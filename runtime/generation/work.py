@@ -1,12 +1,10 @@
-"""Iterators that have the engine to themselves, until they end or a newer call displaces them."""
+"""The iterators that a decoder's calls return."""
 
 from collections.abc import Generator, Iterator
-from inspect import GEN_CLOSED, getgeneratorstate
-from typing import Literal, TypeVar
+from typing import Literal, Self, TypeVar
 
 from runtime.engine.scores import Scores
-from runtime.errors import DeltaportError
-from runtime.generation.turns import DISPLACED, Cancel, Line, Turn
+from runtime.generation.turns import Cancel, Line, Turn
 from runtime.providers.errors import device_errors
 
 T = TypeVar("T")
@@ -14,14 +12,10 @@ T = TypeVar("T")
 
 class Work(Iterator[T]):
     def __init__(self, steps: Generator[T]) -> None:
-        self._steps, self._displaced = steps, False
+        self._steps = steps
         self._turn: Turn[T] | None = None
-        self.in_line = False
-        """A `Line` says when it runs and ends, so a newer call need not displace it."""
 
     def __next__(self) -> T:
-        if self._displaced:
-            raise DeltaportError(DISPLACED)
         with device_errors():
             return next(self._turn or self._steps)
 
@@ -29,13 +23,10 @@ class Work(Iterator[T]):
         with device_errors():
             (self._turn or self._steps).close()
 
-    def displace(self) -> None:
-        if not self.in_line:
-            self._displaced = getgeneratorstate(self._steps) != GEN_CLOSED
-            self.close()
-
-    def join(self, line: Line, cancel: Cancel) -> None:
-        self._turn, self.in_line = line.join(self._steps, cancel), True
+    def join(self, line: Line, cancel: Cancel) -> Self:
+        """From now on, the line says when it runs."""
+        self._turn = line.join(self._steps, cancel)
+        return self
 
 
 class Generation(Work[int]):

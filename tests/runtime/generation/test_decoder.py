@@ -104,15 +104,6 @@ def test_an_exported_state_resumes_elsewhere(bundle, random_bundle):
     assert (list(generation), generation.reused) == (expected, 30)
 
 
-def test_a_displaced_generation_says_so(hybrid):
-    decoder = open_program(hybrid, "cpu")
-    first = decoder.generate([1, 2], GREEDY, 5)
-    next(first)
-    decoder.stream_logits([3])
-    with pytest.raises(DeltaportError, match="newer call"):
-        next(first)
-
-
 @pytest.mark.parametrize(
     ("tokens", "message"),
     [

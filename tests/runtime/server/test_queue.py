@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from itertools import islice
@@ -89,7 +90,7 @@ def test_a_refusal_after_a_long_wait_arrives_in_the_stream(monkeypatch):
 
 
 def test_eight_clients_get_their_own_replies_while_some_leave(make_bundle, random_checkpoint):
-    model = Model.load(make_bundle(random_checkpoint, "none"), "cpu", 256)  # in float, guesses tip no near ties
+    model = Model.load(make_bundle(random_checkpoint, "rtn"), "cpu", 256)
     options = {"max_tokens": 6, "temperature": 0}
     expected = [model.chat([user(f"{number} " * (number + 1))], **options).read().content for number in range(10)]
     assert len(set(expected)) > 5
@@ -112,6 +113,9 @@ def test_eight_clients_get_their_own_replies_while_some_leave(make_bundle, rando
     with serving(model) as url, ThreadPoolExecutor(8) as pool:
         list(pool.map(client, range(200)))
         assert call(url, options)[0] == 200
-        gc.collect()
-        alive = [item for item in gc.get_objects() if type(item) is Reply and item._tokenizer is model.tokenizer]
-        assert len(alive) <= 2
+        for _ in range(100):  # the server learns only by and by that the last clients have left
+            gc.collect()
+            if (alive := sum(type(x) is Reply and x._tokenizer is model.tokenizer for x in gc.get_objects())) <= 2:
+                break
+            time.sleep(0.05)
+        assert alive <= 2

@@ -60,6 +60,7 @@ def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> T
     if not device.programs:
         return Trial(fault=NO_GRAPHS)
     identity = [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
+    identity += list(Attempt.model_fields)
     known = recall(Trial, identity)
     if known and (trust == "all" or (trust == "success" and not known.fault)):
         return known

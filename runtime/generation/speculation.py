@@ -7,7 +7,7 @@ from runtime.engine.drafter import Drafter
 from runtime.engine.pace import Costs
 from runtime.engine.runner import Call, Runner
 
-_LONGEST_MATCH = 8
+_LONGEST_MATCH = 32
 _MIN_GAIN, _MIN_CHANCE = 0.1, 0.1
 _START_CREDIT, _MAX_CREDIT = 3.0, 8.0
 _GOOD_DRAFT = 0.8
@@ -86,7 +86,7 @@ class Speculator:
             matched += 1
             end = at + matched
         following = (text[end : end + limit] * limit)[:limit] if matched else ""
-        return list(map(ord, following)), [("match", min(matched + i, _LONGEST_MATCH)) for i in range(len(following))]
+        return list(map(ord, following)), [("match", _level(matched + i)) for i in range(len(following))]
 
     def _draft(self, drafter: Drafter, limit: int) -> tuple[list[int], list[_Kind]]:
         tokens, kinds, chance = list[int](), list[_Kind](), 1.0
@@ -102,8 +102,9 @@ class Speculator:
             drafter.follow_guess(tokens[-1])
 
     def _record(self, kind: _Kind) -> tuple[float, float]:
-        """How often guesses of a kind were right and tried. It starts as four made-up tries at about level / 9."""
-        return self._records.get(kind, (4 * (kind[1] + (kind[0] == "draft")) / 9, 4.0))
+        """How often guesses of a kind were right and tried. It starts as four made-up tries."""
+        level = kind[1] + (kind[0] == "draft")
+        return self._records.get(kind, (4 * (level / 9 if level <= 8 else 1 - 0.5 / level), 4.0))
 
     def _chance(self, kind: _Kind) -> float:
         right, tried = self._record(kind)
@@ -119,3 +120,8 @@ class Speculator:
             if (gain := expected - self._cost(length)) > best[1]:
                 best = length, gain
         return best
+
+
+def _level(matched: int) -> int:
+    """Long matches share a record with all up to the next power of two."""
+    return matched if matched < 8 else min(1 << matched.bit_length() - 1, _LONGEST_MATCH)

@@ -12,6 +12,8 @@ from tests.programs import Oracle, open_program, self_test_error
 
 PROGRAMS = [(1, "dml"), (1, "dml-plain"), (1, "cpu-fused"), (1, "cpu"), (1, "cpu-plain")]
 PROGRAMS += [(2, name) for _, name in PROGRAMS] + [(2, "webgpu-fused"), (2, "webgpu")]
+PROGRAMS += [("2-sealed", name) for name in ("webgpu-fused", "webgpu", "webgpu-plain", "cpu")]
+"""The first sample of format 2 lacks what is optional: the manifest's own digest, and the port `seen`."""
 
 
 @pytest.fixture(params=[1, 2])
@@ -49,6 +51,15 @@ def test_a_state_that_was_saved_with_format_1_resumes():
     with chat.ask("Again") as reply:
         reply.read()
     assert reply.reused > 20
+
+
+def test_a_state_that_was_saved_with_its_cuts_resumes_a_greedy_chat():
+    chat = Conversation(Model.load(DATA / "bundle-v2-sealed", "cpu"), max_tokens=2, temperature=0)
+    resumed = chat.load(DATA / "chat-with-cuts-v1.json")
+    with chat.ask("Again") as reply:
+        reply.read()
+    fused = bool(chat.model.decoder.runner.program.onnxruntime)  # the program that saved it
+    assert (chat.messages[0].content, resumed, reply.reused > 20) == ("Hello there", fused, fused)
 
 
 def test_it_chats_from_a_read_only_folder_and_writes_nothing_there(folder):

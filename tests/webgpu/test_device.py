@@ -6,6 +6,7 @@ import pytest
 
 from runtime import DeltaportError, Model
 from runtime.engine.graphs import Inputs
+from runtime.engine.scores import NotFinite
 from runtime.generation.sampling import Sampling
 from runtime.providers.adapters import list_adapters
 from tests.checkpoints import llama, mean_kl, qwen, save_random
@@ -35,10 +36,11 @@ def test_candidates_are_the_largest_logits_of_a_large_vocabulary(many_tokens):
         np.testing.assert_array_equal(logits[ids], values)
 
 
-def test_nan_reaches_the_sampler_through_the_candidates(many_tokens):
+def test_nan_shows_in_the_candidates(many_tokens):
     decoder = open_program(many_tokens, "webgpu", 64)
     call = decoder.runner.forward(decoder.sequence, Inputs([5], 0, np.full((1, 64), np.nan, np.float32)))
-    assert not np.isfinite(call.scores().best(1)[1][0])
+    with pytest.raises(NotFinite):
+        call.scores()
 
 
 @pytest.mark.parametrize("program", ["webgpu-fused", "webgpu"])

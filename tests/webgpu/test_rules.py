@@ -116,7 +116,7 @@ def test_the_self_test_catches_an_output_that_only_the_first_run_writes(device, 
 
 @pytest.mark.parametrize(("tokens", "even"), [(16, True), (64, False)])
 def test_attention_over_a_prompt_carries_probabilities_from_tile_to_tile(device, tokens, even):
-    """With keys of zero, the last token should attend to all alike. The values are one-hot, and show its weights."""
+    """Why prompts avoid it. With keys of zero, the last token should attend to all alike, as one-hot values show."""
     if not (even or (sys.platform == "linux" and device.adapter.software)):
         pytest.skip("the fault was seen on the software Vulkan device")
     rows, cache = f"float[1, {tokens}, 64]", "float[1, 1, 64, 64]"

@@ -123,8 +123,9 @@ class Graphs:
                 return self._own(self._lanes[width].buffers, name, declared, min(width, VERIFY_WIDTH))
             if isinstance(port, State | Cache | Next) or port.kind in ("slots", "seen"):
                 assert sequence is not None
-                if port.kind == "seen":
-                    return self.device.allocate(np.arange(sequence.reach(width), dtype=np.int32))
+                if port.kind == "seen":  # kept with the call, because a binding does not keep its array alive
+                    signals["seen"] = self.device.allocate(np.arange(sequence.reach(width), dtype=np.int32))
+                    return signals["seen"]
                 if isinstance(port, Next):
                     return sequence.buffer(port.of, sides[1])
                 return sequence.buffer(SLOTS if port.kind == "slots" else name, sides[0])

@@ -18,7 +18,7 @@ from runtime.providers.table import PROVIDERS
 
 
 def check_device(device: Device, context: int | None) -> Iterator[Finding]:
-    """Tries the device as a first load does. Later loads go by this trial, in place of the one they remembered."""
+    """Tries the device as a first load does. Later loads go by this trial, unless it confirms the earlier one."""
     place = device.adapter.name if isinstance(device, Cpu) else f"{device.label} on {device.adapter.name}"
     if program := next(iter(device.programs.values()), None):
         context = context or default_context(device, program)

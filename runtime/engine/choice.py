@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from runtime.bundle import Bundle
 from runtime.engine import selftest
-from runtime.engine.memory import MAX_CONTEXT, default_context
+from runtime.engine.memory import default_context, longest_context
 from runtime.engine.pace import Costs
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
@@ -79,7 +79,7 @@ def in_float32(runner: Runner, context: int) -> Engine | None:
 
 
 def check_context(bundle: Bundle, context: int | None) -> None:
-    longest = min(bundle.manifest.max_context or MAX_CONTEXT, MAX_CONTEXT)
+    longest = longest_context(bundle.manifest)
     if context is not None and not 2 <= context <= longest:
         raise DeltaportError(f"context must be between 2 and {longest:,} for this model, not {context:,}")
 

@@ -33,10 +33,14 @@ def needed_bytes(manifest: Manifest, program: Program, context: int) -> int:
     return held + recordings * _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
 
 
+def longest_context(manifest: Manifest) -> int:
+    return min(manifest.max_context or MAX_CONTEXT, MAX_CONTEXT)
+
+
 def default_context(device: Device, program: Program) -> int:
     """The model's own, or else the largest power of two that fits. What is free at the moment has no say in it."""
     manifest = device.bundle.manifest
-    context = min(manifest.max_context or MAX_CONTEXT, MAX_CONTEXT)
+    context = longest_context(manifest)
     if not program.caches or needed_bytes(manifest, program, context) <= _SHARE * device.adapter.dedicated_bytes:
         return context
     room = _SHARE * (memory_limit()[0] if device.provider == "cpu" else usable_bytes(device.adapter))

@@ -5,8 +5,7 @@ import traceback
 
 from starlette.requests import ClientDisconnect
 
-from runtime.errors import DeltaportError
-from runtime.text.prompt import PromptTooLong
+from runtime.errors import DeltaportError, PromptTooLong
 
 logger = logging.getLogger(__name__)
 

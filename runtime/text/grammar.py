@@ -9,7 +9,9 @@ from runtime.errors import DeltaportError
 from runtime.text.parser import END_THINK, THINK, Calling, Part
 from runtime.text.schemas import Schema, refusing
 from runtime.text.tools.elements import FUNCTION, read_elements
-from runtime.text.tools.rules import ANY, Rules, calls_rule, elements_rule, literal, object_rule, without
+from runtime.text.tools.forms import Form
+from runtime.text.tools.rules import ANY, Rules, calls_rule, elements_rule, input_rule, literal, object_rule, without
+from runtime.text.tools.schema import CustomSignature, Signature
 
 Format = Mapping[str, Any]
 """OpenAI's `response_format`."""
@@ -25,7 +27,7 @@ def write_grammar(
     """The grammar of a reply that starts in `part`, or None if it is free, and how the parser is to read its calls."""
     schema, (calling, required) = _read_format(response_format), _choose(calling, choice)
     prose = schema is None and not required
-    if prose and (not calling or (calling.tools and not any(tool.strict for tool in calling.tools.values()))):
+    if prose and (not calling or _is_free(calling)):
         return None, calling
 
     rules, answers = Rules(), []
@@ -82,6 +84,17 @@ def _choose(calling: Calling | None, choice: ToolChoice | None) -> tuple[Calling
     )
 
 
+def _is_free(calling: Calling) -> bool:
+    return bool(calling.tools) and not any(_is_strict(tool, calling.form) for tool in calling.tools.values())
+
+
+def _is_strict(tool: Signature, form: Form) -> bool:
+    """A Lark grammar knows nothing of the escapes in a JSON string, so there an input is only checked once written."""
+    if isinstance(tool, CustomSignature):
+        return bool(tool.grammar.regex) or form.bodies[0] is read_elements
+    return tool.strict
+
+
 def _prose(calling: Calling) -> str:
     """Text that starts neither reasoning nor a call."""
     form, starts = calling.form, [THINK]
@@ -93,14 +106,18 @@ def _prose(calling: Calling) -> str:
 
 def _calls(rules: Rules, calling: Calling, prose: bool, spaced: bool) -> tuple[str, Calling]:
     """Where there may be prose, a call that does not fit is text. So only there can a tool's schema go unenforced."""
-    form, calls, tools = calling.form, [], {}
+    form, calls, unclosed, tools = calling.form, [], [], {}
     for name, tool in calling.tools.items():
         with refusing(f"the parameters of the tool {name}"):
-            schema, quoted = Schema(tool.schema) if tool.strict or not prose else None, set[str]()
-            if form.bodies[0] is read_elements:
-                call, quoted = elements_rule(rules, name, schema, spaced)
-            else:
+            schema, quoted = Schema(tool.schema) if _is_strict(tool, form) or not prose else None, set[str]()
+            if form.bodies[0] is not read_elements:
                 call = object_rule(rules, form, name, schema, spaced)
+            elif isinstance(tool, CustomSignature):
+                call, starts = input_rule(rules, name, tool.grammar)
+                unclosed += starts
+            else:
+                call, quoted = elements_rule(rules, name, schema, spaced)
         calls.append(call)
         tools[name] = tool.held_to_grammar(quoted) if schema else tool
-    return calls_rule(rules, form, calls, calling.parallel), replace(calling, tools=tools, held=True, prose=prose)
+    rule = calls_rule(rules, form, calls, unclosed, calling.parallel)
+    return rule, replace(calling, tools=tools, held=True, prose=prose)

@@ -42,7 +42,7 @@ class Writer:
         """The chat and the variables that the other methods take, in which no text spells a control token."""
         if tools and not (self._template and "tools" in self._template.variables):
             raise DeltaportError("this model's chat template does not take tools")
-        given = {**variables, "tools": list(tools) or None}
+        given = {**variables, "tools": list(map(_shown, tools)) or None}
         for name, value in given.items():
             require_shallow(value, name)
         return [self._fields(message) for message in messages], keep_as_text(given, self._controls.all)
@@ -108,6 +108,11 @@ class Writer:
             return "".join(message["content"] for message in chat)
         defaults = {"add_generation_prompt": True, "documents": None, **self._special_tokens}
         return self._template.render({**defaults, **variables, "messages": chat})
+
+
+def _shown(tool: Tool) -> Tool:
+    """A template prints a tool key by key. What the model is to know of a grammar stands in the parameters."""
+    return {key: value for key, value in tool.items() if key != "grammar"} if isinstance(tool, Mapping) else tool
 
 
 def _trimmed(text: str, after: str) -> str:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from runtime.text.cursor import Cursor, Wait
 from runtime.text.messages import ToolCall
 from runtime.text.tools.literals import unique
-from runtime.text.tools.schema import Toolbox
+from runtime.text.tools.schema import CustomSignature, Toolbox
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 FUNCTION, END_FUNCTION = "<function=", "</function>"
@@ -28,17 +28,20 @@ def read_elements(cursor: Cursor, tools: Toolbox) -> Wait[list[ToolCall | str]]:
     start = cursor.at
     if not (name := (yield from _take_tag(cursor, FUNCTION, tools))):
         return []
-    parameters = _Parameters(cursor, tools[name].declared if name in tools else ())
+    tool = tools.get(name)
+    may_end_turn = isinstance(tool, CustomSignature) and tool.held
+    parameters = _Parameters(cursor, tool.declared if tool else (), may_end_turn)
     texts = yield from parameters.read()
-    if name in tools and not parameters.ambiguous:
+    if tool and not parameters.ambiguous:
         with suppress(ValueError):
-            return [tools[name].call_with_texts(dict(texts) if tools[name].held else unique(texts))]
+            return [tool.call_with_texts(dict(texts) if tool.held else unique(texts))]
     return [cursor.since(start)]
 
 
 class _Parameters:
-    def __init__(self, cursor: Cursor, declared: Collection[str]) -> None:
-        self._cursor, self._declared = cursor, declared
+    def __init__(self, cursor: Cursor, declared: Collection[str], may_end_turn: bool) -> None:
+        """With `may_end_turn`, the end of the turn stands for all the closing tags after a value."""
+        self._cursor, self._declared, self._may_end_turn = cursor, declared, may_end_turn
         self._missing = set(declared)
         self._maybe_opened: set[str] = set()
         """Names whose tags were taken for text, but may have followed a value that was not closed."""
@@ -55,7 +58,8 @@ class _Parameters:
         while key := (yield from _take_tag(cursor, PARAMETER, self._declared)):
             self._missing.discard(key)
             texts.append((key, (yield from self._take_value())))
-        if not ((yield from cursor.take(END_FUNCTION)) or (yield from cursor.peek(END_CALL))):
+        closed = (yield from cursor.take(END_FUNCTION)) or (yield from cursor.peek(END_CALL))
+        if not (closed or (yield from self._ends_with_turn())):
             raise ValueError("there is text outside the parameters")
         return texts
 
@@ -80,7 +84,12 @@ class _Parameters:
                 return text
             if cursor.at == end and not (yield from _take_example(cursor)):
                 break
+        if (yield from self._ends_with_turn()) and f"\n{END_PARAMETER}" not in cursor.since(start):
+            return cursor.since(start)
         raise ValueError("a value is not closed")
+
+    def _ends_with_turn(self) -> Wait[bool]:
+        return self._may_end_turn and (yield from self._cursor.ends_turn())
 
     def _opens(self, key: str, starts_line: bool, inline: bool, empty: bool) -> Wait[bool]:
         """Whether the tag just taken opens the next parameter, although the last one was not closed."""

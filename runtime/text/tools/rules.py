@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 
 from runtime.text.schemas import Node, Schema, Unenforceable
+from runtime.text.tools.custom import INPUT, InputGrammar
 from runtime.text.tools.elements import CALL, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER
 from runtime.text.tools.forms import Form
 
@@ -36,32 +37,39 @@ class Rules:
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
+        self._nested: dict[str, str] = {}
         self._size = 0
 
     def rule(self, definition: str) -> str:
-        return self._name("rule", definition)
+        return self._name("rule", definition, self._names)
 
     def terminal(self, definition: str) -> str:
-        return self._name("TERMINAL", definition)
+        return self._name("TERMINAL", definition, self._names)
+
+    def nested(self, lark: str) -> str:
+        """Refers to a whole grammar. That stays a text of its own, so it can neither see nor change these lines."""
+        return f"@{self._name('nested', lark, self._nested)}"
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {definition}" for definition, name in self._names.items())])
+        lines = [f"start: {start}", *(f"{name}: {definition}" for definition, name in self._names.items())]
+        nested = ({"name": name, "lark_grammar": lark} for lark, name in self._nested.items())
+        return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *nested]})
 
-    def _name(self, kind: str, definition: str) -> str:
-        if definition not in self._names:
+    def _name(self, kind: str, definition: str, names: dict[str, str]) -> str:
+        if definition not in names:
             self._size += len(definition)
             if self._size > self.MAX_CHARACTERS:
                 raise Unenforceable(f"the grammar would have more than {self.MAX_CHARACTERS:,} characters")
-        return self._names.setdefault(definition, f"{kind}_{len(self._names)}")
+        return names.setdefault(definition, f"{kind}_{len(names)}")
 
 
-def calls_rule(rules: Rules, form: Form, calls: list[str], parallel: bool) -> str:
-    """All that follows the opening tag, where `calls` are the rules for one call of each tool."""
+def calls_rule(rules: Rules, form: Form, calls: list[str], unclosed: list[str], parallel: bool) -> str:
+    """All that follows the opening tag. `calls` has one call of each tool, and `unclosed` those that end the turn."""
     call = rules.rule(" | ".join(calls))
     before, between, after = form.layout
-    more = f"({literal(between)} {call})*" if parallel else ""
+    earlier = f"({call} {literal(between)})*" if parallel else ""
     start, end = (literal(text) if text else "" for text in (before, after + form.closing))
-    return rules.rule(f"{start} {call} {more} {end}")
+    return rules.rule(f"{start} {earlier} ({' | '.join([f'{call} {end}', *unclosed])})")
 
 
 def object_rule(rules: Rules, form: Form, name: str, schema: Schema | None, spaced: bool) -> str:
@@ -90,6 +98,19 @@ def elements_rule(rules: Rules, name: str, schema: Schema | None, spaced: bool) 
             elif key in root.get("required", ()):
                 raise Unenforceable(f"no value fits the required parameter {key}")
     return rules.rule(" ".join([_tag(FUNCTION, name), *parameters, literal(END_FUNCTION)])), quoted
+
+
+def input_rule(rules: Rules, name: str, grammar: InputGrammar) -> tuple[str, list[str]]:
+    """A custom tool's call in XML, and the starts of it at which the turn may end.
+
+    A terminal of a Lark grammar can take the line break before the closing tag, so that is optional. One such as
+    /(.|\\n)+/ takes all the tags too, and the turn could never end unless it may do so wherever the input is complete.
+    """
+    head = f"{_tag(FUNCTION, name)} {_tag(PARAMETER, INPUT)}"
+    if grammar.regex:
+        return rules.rule(f"{head} {_closed(rules, without(*_TAGS, within=grammar.regex))} {literal(END_FUNCTION)}"), []
+    unclosed = rules.rule(f"{head} {rules.nested(grammar.lark)}")
+    return rules.rule(rf'{unclosed} "\n"? {literal(_END_VALUE.lstrip())} {literal(END_FUNCTION)}'), [unclosed]
 
 
 def _is_open(root: Node) -> bool:

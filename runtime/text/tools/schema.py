@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from runtime.errors import DeltaportError
 from runtime.text.messages import Function, Tool, ToolCall
+from runtime.text.tools.custom import INPUT, InputGrammar
 from runtime.text.tools.dialects import make_validator
 from runtime.text.tools.literals import read_literal
 
@@ -68,13 +69,44 @@ class Signature:
         raise ValueError(f"the arguments do not fit {self.name}")
 
 
+class CustomSignature(Signature):
+    """A tool that takes one text. Its grammar says which texts fit."""
+
+    def __init__(self, name: str, schema: object, grammar: InputGrammar) -> None:
+        super().__init__(name, schema)
+        self.grammar = grammar
+        if self.declared != {INPUT}:
+            raise DeltaportError(f"the tool {name} has a grammar, so its one parameter must be named {INPUT}")
+
+    def call_with_values(self, values: Mapping[str, JsonValue]) -> ToolCall:
+        text = values.get(INPUT)
+        if len(values) > 1 or not isinstance(text, str) or not self.grammar.fits(text):
+            raise ValueError(f"the input does not fit {self.name}")
+        return ToolCall(function=Function(name=self.name, arguments={INPUT: text}))
+
+    def call_with_texts(self, texts: Mapping[str, str]) -> ToolCall:
+        """The line break before the closing tag is a part of the input only if the grammar needs it."""
+        try:
+            return self.call_with_values(texts)
+        except ValueError:
+            return self.call_with_values({key: f"{text}\n" for key, text in texts.items()})
+
+
 Toolbox = Mapping[str, Signature]
 
 
 def read_tools(tools: Iterable[Tool]) -> Toolbox:
     toolbox: dict[str, Signature] = {}
     for tool in tools:
+        signature: Signature
         match tool:
+            case {
+                "function": {"name": str(name), "parameters": schema},
+                "grammar": {"syntax": "lark" | "regex" as syntax, "definition": str(definition)},
+            }:
+                signature = CustomSignature(name, schema, InputGrammar(name, syntax, definition))
+            case {"grammar": _}:
+                raise DeltaportError("a tool's grammar needs a syntax, lark or regex, a definition and a function")
             case {"function": {"name": str(name), **function}} | {"name": str(name), **function}:
                 signature = Signature(name, function.get("parameters") or {}, bool(function.get("strict")))
             case _:

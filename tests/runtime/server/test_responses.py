@@ -95,7 +95,8 @@ def test_items_make_the_prompt_of_the_same_chat(tiny_checkpoint):
 
 
 def test_serves_what_codex_sends():
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "a: B"}}
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /[A-Za-z]+/"}
+    patch = {"type": "custom", "name": "patch", "format": grammar}
     body = {
         "tools": [
             {"type": "namespace", "name": "sky", "description": "About the sky.", "tools": [TOOL | {"strict": False}]},
@@ -119,8 +120,9 @@ def test_serves_what_codex_sends():
         result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Applied."}
         both(url, body | {"input": [*body["input"], weather.to_dict(), custom.to_dict(), result]})
     prompt = model.decoder.prompts[-1]
-    expected = ["About the sky.", "a: B", '"sky__get_weather", "arguments"', '{"input": "Paris"}', "Applied."]
+    expected = ["About the sky.", '"sky__get_weather", "arguments"', '{"input": "Paris"}', "Applied."]
     assert all(part in prompt for part in expected)
+    assert prompt.count(grammar["definition"]) == 1
     assert "web_search" not in prompt
 
 

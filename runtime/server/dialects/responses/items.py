@@ -6,9 +6,10 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from runtime.server.dialects.fields import Item, of_types, text_as
 from runtime.server.dialects.history import History
-from runtime.server.dialects.responses.tools import INPUT, Tools, full_name
+from runtime.server.dialects.responses.tools import Tools, full_name
 from runtime.server.limits import MAX_MESSAGES, at_most
 from runtime.server.request import Json, Many
+from runtime.text.tools.custom import INPUT
 
 
 class Text(Item):

@@ -8,9 +8,7 @@ from runtime.server.dialects.fields import Item, of_types
 from runtime.server.dialects.history import function_tool
 from runtime.server.limits import MAX_TOOLS, at_most
 from runtime.server.request import Json, Many
-
-INPUT = "input"
-"""The one argument of the function that stands for a custom tool."""
+from runtime.text.tools.custom import INPUT, require_small
 
 
 class Function(Item):
@@ -50,7 +48,11 @@ class Custom(Item):
             case Grammar(definition=grammar):
                 text["description"] = f"Plain text in this Lark grammar:\n{grammar}"
         schema = {"type": "object", "properties": {INPUT: text}, "required": [INPUT], "additionalProperties": False}
-        return function_tool(name, self.description, schema, strict=False)
+        tool = function_tool(name, self.description, schema, strict=False)
+        if isinstance(self.format, Grammar):
+            require_small(name, self.format.definition)  # The limit on a whole tool would not name it.
+            tool["grammar"] = self.format.model_dump(include={"syntax", "definition"})
+        return tool
 
 
 Single = Annotated[Function | Custom, Field(discriminator="type")]

@@ -4,11 +4,12 @@ import time
 from itertools import count
 
 from runtime.server.dialects.base import BlockWriter, Events, arguments_text, logprob_entries, new_id
-from runtime.server.dialects.responses.tools import INPUT, Custom, Member
+from runtime.server.dialects.responses.tools import Custom, Member
 from runtime.server.errors import ApiError
 from runtime.server.request import Json
 from runtime.text.messages import ToolCall
 from runtime.text.parser import Piece
+from runtime.text.tools.custom import INPUT
 
 ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_", "custom_tool_call": "ctc_"}
 STREAMED = {

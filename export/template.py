@@ -1,21 +1,12 @@
 """Finds a checkpoint's chat template, and makes it the one template that a bundle holds."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from export.checkpoint import read_optional_json
 from runtime.bundle import TEMPLATE
 from runtime.errors import DeltaportError
-
-AS_PARTS = (
-    "{% set as_parts = namespace(messages=[]) %}{% for message in messages %}"
-    "{% set part = {'type': 'text', 'text': message.content, 'name': message.name or ''} %}"
-    "{% set as_parts.messages = as_parts.messages + [dict(message, content=[part])] %}"
-    "{% endfor %}{% set messages = as_parts.messages +%}"
-)
-"""Goes before a template that, like MiniMax's, reads each message as a list of parts and never as a string."""
 
 
 def read_template(folder: Path, options: dict[str, Any]) -> str | None:
@@ -30,8 +21,6 @@ def read_template(folder: Path, options: dict[str, Any]) -> str | None:
         # Jinja drops the last line end of a whole template. The plus signs keep all other white space.
         with_tools, template = with_tools.removesuffix("\n"), template.removesuffix("\n")
         template = "{% if tools +%}" + with_tools + "{%+ else +%}" + template + "{%+ endif %}"
-    if re.search(r"content\W*\[0\]\W*text", template) and not re.search(r"is (not )?(string|iterable)", template):
-        return AS_PARTS + template
     return template
 
 

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from export.checkpoint import read_json, read_optional_json
 from runtime.bundle import TOKENIZER
 from runtime.errors import DeltaportError
+from runtime.text.vocabulary import BYTES
 
 MERGES, TIKTOKEN = "merges.txt", "tiktoken.model"
 
@@ -42,7 +43,7 @@ def read_tokenizer(folder: Path, family: str, options: dict[str, Any], special: 
 
 def byte_tokenizer() -> Tokenizer:
     """A tokenizer whose tokens are the bytes of UTF-8."""
-    return _byte_level(models.BPE({letter: byte for byte, letter in enumerate(_byte_letters())}, []), rule=None)
+    return _byte_level(models.BPE(BYTES, []), rule=None)
 
 
 def _listed_tokens(folder: Path, options: dict[str, Any], special: list[str]) -> dict[int, AddedToken]:
@@ -86,7 +87,8 @@ def _mark_spaces_as_llama(backend: Tokenizer, options: dict[str, Any]) -> None:
 
 def _read_ranks(file: Path) -> models.BPE:
     """Each line has a token in base 64, and its rank. Any two neighbours merge if they spell a token, lowest first."""
-    letters, lines = _byte_letters(), (line.split() for line in file.read_bytes().splitlines() if line)
+    letters = {byte: letter for letter, byte in BYTES.items()}
+    lines = (line.split() for line in file.read_bytes().splitlines() if line)
     ranks = {"".join(letters[byte] for byte in base64.b64decode(token)): int(rank) for token, rank in lines}
     merges = [
         (token[:cut], token[cut:])
@@ -102,10 +104,3 @@ def _byte_level(model: models.BPE, rule: str | None) -> Tokenizer:
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*cut, spell]), decoders.ByteLevel()
     return backend
-
-
-def _byte_letters() -> list[str]:
-    """`ByteLevel` spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 up."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
-    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]

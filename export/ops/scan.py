@@ -67,6 +67,8 @@ def _scan_chunks(*rows: Tensor, state: Tensor, count: Tensor | None, delta: bool
     U = (I + strictly_lower(beta K K^T * D))^-1 beta (V - exp(G) K S)
     O = exp(G) Q S + (Q K^T * D) U
     S = exp(G[-1]) S + (exp(G[-1] - G) K)^T U
+
+    The last is affine in S. So the states at which the chunks start take one product each, and the rest is one batch.
     """
     heads = len(state)
     # (heads, chunks, size, channels). With a first axis of 1, DirectML would dispatch each head's product alone.
@@ -80,13 +82,17 @@ def _scan_chunks(*rows: Tensor, state: Tensor, count: Tensor | None, delta: bool
         G, k = (g * real).cumsum(2), k * real
     kept, written_k = G[:, :, -1:].exp().mT, k * (G[:, :, -1:] - G).exp()
 
-    outputs, state = [], state[:, None]
-    parts = (x.split(1, 1) for x in (v, reads, corrections, decayed_q, decayed_k, kept, written_k))
-    for v, reads, corrections, decayed_q, decayed_k, kept, written_k in zip(*parts, strict=True):
-        u = corrections @ _minus_product(v, decayed_k, state) if delta else corrections * v
-        outputs.append(decayed_q @ state + reads @ u)
-        state = kept * state + written_k.mT @ u
-    return torch.cat(outputs, 1).flatten(1, 2).transpose(0, 1), state.squeeze(1)
+    starts = [state[:, None]]
+    if G.shape[1] > 1:
+        writes = written_k.mT @ corrections if delta else (written_k * corrections).mT
+        A, B = kept * torch.eye(k.shape[3], device=k.device), writes @ v
+        A = _minus_product(A, writes, decayed_k) if delta else A
+        for a, b in list(zip(A.split(1, 1), B.split(1, 1), strict=True))[:-1]:
+            starts.append(a @ starts[-1] + b)
+    S = torch.cat(starts, 1)
+    u = corrections @ _minus_product(v, decayed_k, S) if delta else corrections * v
+    state = kept[:, -1:] * starts[-1] + written_k[:, -1:].mT @ u[:, -1:]
+    return (decayed_q @ S + reads @ u).flatten(1, 2).transpose(0, 1), state.squeeze(1)
 
 
 def _minus_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -262,6 +262,10 @@ def _split(t: Tracer, x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> l
         sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
     if len(sizes) == 1:
         return [x]
+    if (maker := t.maker(x)) and maker.op == "Concat" and maker.attributes["axis"] == axis:
+        joined = [t.traced[name] for name in maker.inputs if name in t.traced]
+        if [part.shape[axis] for part in joined] == list(sizes):
+            return joined
     like = [Spec((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype) for size in sizes]
     if axis == 1 and x.ndim == 3 and is_dynamic(len(x)):
         # The CPU's fused kernels take (1, tokens, channels). Splitting in that shape cancels the reshapes around them.

@@ -1,5 +1,7 @@
 """Lowerings of linear layers, whose weights may be quantized."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +16,9 @@ _FEW_ROWS = 128
 def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, columns = weight.shape
     flat = x.reshape(-1, columns)
-    if packed := t.packed(weight):
+    if t.target.slab and rows * columns > t.target.slab and id(weight) in t.whole_weights:
+        y = _in_slabs(t, flat, weight, t.target.slab)
+    elif packed := t.packed(weight):
         y = packed_product(t, flat, packed)
     elif len(flat) == 1 and rows <= _FEW_ROWS:  # as a batch of dot products, with the bias: one dispatch, not three
         y, bias = flat.float() @ weight[..., None], None if bias is None else bias.view(rows, 1, 1)
@@ -22,6 +26,17 @@ def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
         y = t.emit("Gemm", flat.float(), weight, like=Spec((len(flat), rows), torch.float32), transB=1)
     y = y if bias is None else y + bias
     return y.reshape(*x.shape[:-1], rows)
+
+
+def _in_slabs(t: Tracer, x: Tensor, weight: Tensor, slab: int) -> Tensor:
+    """An even number of them, so that the two halves of a gated MLP come apart for free."""
+    (rows, columns), name = weight.shape, t.whole_weights[id(weight)]
+    step, parts = math.ceil(rows / 2 / math.ceil(rows * columns / slab / 2)), list[Tensor]()
+    for first in range(0, rows, step):
+        if parts:  # reading the last slab's result keeps the two from running at once, each with scratch memory
+            x = torch.where(torch.tensor(True), x.to(parts[-1].dtype), parts[-1][:, :1])
+        parts.append(F.linear(x, t.bind(torch.empty(min(step, rows - first), columns, device="meta"), name, first)))
+    return torch.cat(parts, 1)
 
 
 def packed_product(t: Tracer, x: Tensor, matrix: Packed) -> Tensor:

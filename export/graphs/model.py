@@ -33,6 +33,10 @@ class TracedModel:
     ports: dict[str, Port] = field(default_factory=dict)
     """Of all graphs traced so far."""
 
+    @property
+    def states(self) -> dict[str, State]:
+        return {name: port for name, port in self.ports.items() if isinstance(port, State)}
+
     def body(self, width: int, verifies: bool) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
         """The graph that reads `width` tokens.
 
@@ -54,13 +58,18 @@ class TracedModel:
         self.ports |= dict.fromkeys(tape, Tape())
         return tracer.builder.cut(outputs | after_all | tape), tracer.builder.cut(after_count, tape)
 
-    def reset(self) -> onnx.ModelProto | None:
+    def reset(self) -> onnx.ModelProto:
         """Fills the recurrent states of the bodies with zeros where they are, which is much quicker than an upload."""
-        states = {name: port for name, port in self.ports.items() if isinstance(port, State)}
         with self._tracing() as tracer:
             zero = tracer.input("zero", (1,), port=Signal(kind="zero"))
-            zeros = {name: zero.expand(state.shape) for name, state in states.items()}
-        return tracer.builder.cut(self._next(tracer, zeros)) if states else None
+            zeros = {name: zero.expand(state.shape) for name, state in self.states.items()}
+        return tracer.builder.cut(self._next(tracer, zeros))
+
+    def move(self) -> onnx.ModelProto:
+        """Copies the recurrent states to another set of buffers."""
+        with self._tracing() as tracer:
+            states = {name: tracer.input(name, state.shape) for name, state in self.states.items()}
+        return tracer.builder.cut(self._next(tracer, states))
 
     def head(self, vocabulary: int) -> onnx.ModelProto:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""
@@ -114,16 +123,8 @@ class TracedModel:
         return torch.cat([embedded[:, :hidden] * self.parts["head"].embedding_scale, digits], 1)
 
     def _logits(self, tracer: Tracer, width: int) -> Tensor:
-        hidden, rows, columns = self._hidden(tracer, width), self.definition.table_rows, self.definition.hidden
-        if self.target.head_slab is None:
-            return F.linear(hidden, tracer.bind(torch.empty(rows, columns, device="meta"), "output.weight"))
-        slab, logits = self.target.head_slab // columns, list[Tensor]()
-        for first in range(0, rows, slab):
-            table = torch.empty(min(slab, rows - first), columns, device="meta")
-            if logits:  # reading the last slab's result keeps the two from running at once, each with scratch memory
-                hidden = torch.where(torch.tensor(True), hidden.to(logits[-1].dtype), logits[-1][:, :1])
-            logits.append(F.linear(hidden, tracer.bind(table, "output.weight", first)))
-        return torch.cat(logits, 1)
+        table = torch.empty(self.definition.table_rows, self.definition.hidden, device="meta")
+        return F.linear(self._hidden(tracer, width), tracer.bind(table, "output.weight"))
 
     def _hidden(self, tracer: Tracer, width: int) -> Tensor:
         return tracer.input("hidden", (width, self.definition.hidden), port=Signal(kind="hidden"))

@@ -12,16 +12,13 @@ import torch
 from export.definition import Definition
 from export.graphs.lengths import TOKENS
 from export.graphs.model import TracedModel
-from export.graphs.target import Target
+from export.graphs.target import Key, Target
 from export.graphs.targets import TARGETS
-from runtime.bundle import Graph, Program, Role, StoredMatrix, StoredTensor
+from runtime.bundle import Graph, Program, StoredMatrix, StoredTensor
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError
 
 log = logging.getLogger(__name__)
-
-Key = tuple[Role, int | None]
-"""A graph's role, and its only width if it has one."""
 
 
 class UnfitGraph(DeltaportError):
@@ -77,7 +74,7 @@ def write_programs(
 def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.ModelProto]]:
     target = model.target
     drafts = target.speculates and "draft" in model.parts
-    yield from (((role, None), make()) for role, make in target.own_graphs.items())
+    yield from ((key, make()) for key, make in target.own_graphs.items())
     yield ("head", None), model.head(vocabulary)
     if drafts and target.guess_graph:
         yield ("guess", None), model.guess(vocabulary)
@@ -92,8 +89,10 @@ def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.Mode
             yield ("commit", width), commit
         if drafts:
             yield ("draft", width), model.draft(width or TOKENS)
-    if reset := model.reset():
-        yield ("reset", None), reset
+    if model.states:
+        yield ("reset", None), model.reset()
+    if model.states and target.one_way_prompts:
+        yield ("move", None), model.move()
 
 
 def _finish(graph: onnx.ModelProto, target: Target, file: str) -> onnx.ModelProto:

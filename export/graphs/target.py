@@ -10,6 +10,8 @@ from torch import Tensor
 
 from runtime.bundle import Provider, Role
 
+Key = tuple[Role, int | None]
+"""A graph's role, and its only width if it has one."""
 Lowering = Callable[..., Any]
 """`(tracer, *arguments)` gives the traced result, or NotImplemented to leave the operator to the next in line."""
 
@@ -27,6 +29,8 @@ class Target:
     widths: tuple[int, ...] = ()
     padded: bool = True
     """Whether there is a graph for each of `widths`. If not, one graph reads any number of tokens up to that."""
+    one_way_prompts: bool = False
+    """Whether a recording costs so much memory that prompts always read the same set of states, after a `move`."""
 
     # Weights
     weights_as_inputs: bool = True
@@ -37,6 +41,8 @@ class Target:
     int8_activations: bool = False
     two_bits: bool = False
     """Whether it has a fast kernel for 2-bit weights. The others get them widened to 4 bits at load."""
+    slab: int | None = None
+    """The most weights in one product. A larger matrix is multiplied in runs of rows, one after another."""
 
     # Operators
     lowerings: Mapping[str, Lowering] = field(default_factory=dict)
@@ -47,8 +53,6 @@ class Target:
     """Lowers `Step.route`."""
 
     # The head
-    head_slab: int | None = None
-    """The most weights of the output table in one product."""
     candidates: Callable[[Tensor, int, int], tuple[Tensor, Tensor]] | None = None
     """`(logits, vocabulary, k)` gives the k largest of each row and their ids, so the rest can stay on the device."""
     guess_graph: bool = False
@@ -57,7 +61,7 @@ class Target:
     """Whether round trips cost it so much that it gets the graphs to decode several tokens by itself."""
 
     # Finished graphs
-    own_graphs: Mapping[Role, Callable[[], onnx.ModelProto]] = field(default_factory=dict)
+    own_graphs: Mapping[Key, Callable[[], onnx.ModelProto]] = field(default_factory=dict)
     """What the provider needs whatever the model."""
     rewrites: tuple[Callable[[onnx.ModelProto], None], ...] = ()
     faults: Callable[[onnx.ModelProto], Iterator[str]] | None = None

@@ -78,6 +78,8 @@ class Tracer(TorchDispatchMode):
         self._meanings: dict[int, tuple[Tensor, str | Packed]] = {}
         self._twins: dict[int, Tensor] = {}
         """What stands for each stored weight that has data, so that it is not taken for a constant."""
+        self.whole_weights: dict[int, str] = {}
+        """The stored name of each tensor that stands for all rows of one, by its `id`."""
         self.traced: dict[str, Tensor] = {}
         self.ports: dict[str, Port] = {}
 
@@ -117,6 +119,8 @@ class Tracer(TorchDispatchMode):
 
         if not tensor.is_meta:  # the definition made it up, but calibration may have changed it since
             tensor = self._twins.setdefault(id(tensor), tensor.to("meta"))
+        if first_row is None:
+            self.whole_weights[id(tensor)] = name
         if (layout := self.matrices.get(name)) is None:
             self._meanings[id(tensor)] = tensor, self.name(stored(name))
             return tensor

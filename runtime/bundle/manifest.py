@@ -16,7 +16,9 @@ ALIGNMENT = 64
 """Every tensor starts at a multiple of this many bytes."""
 
 Provider = Literal["dml", "webgpu", "cpu"]
-Role = Literal["body", "commit", "reset", "head", "draft", "guess", "embed", "advance", "transfer", "anchor"]
+Role = Literal[
+    "body", "commit", "reset", "move", "head", "draft", "guess", "embed", "advance", "transfer", "anchor", "numbers"
+]
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+$")]
 
 

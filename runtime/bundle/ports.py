@@ -12,6 +12,8 @@ CANDIDATES = 128
 """How many of the best logits a GPU's head graph picks from each row."""
 DIGIT_BASE = 2048
 """A number is fed as two digits in this base, which float16 holds exactly, so that one upload carries a call."""
+SLAB, EXPERT_SLAB = 2**25, 2**27
+"""The most weights in a product that DirectML unpacks into scratch memory, and in a GPU's copy of some experts."""
 
 
 class Weight(Record):

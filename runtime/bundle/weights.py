@@ -25,7 +25,7 @@ def read_weight(bundle: Bundle, port: Weight, shape: tuple[int, ...], dtype: str
     if port.form == "transposed":
         rows = rows[: shape[1]].reshape(shape[::-1]).T
     elif port.form == "widened":
-        rows = WIDENED.take(rows, 0).reshape(shape)
+        rows = WIDENED.take(rows[: shape[0]], 0).reshape(shape)
     return np.ascontiguousarray(rows[: shape[0]], dtype)
 
 

@@ -24,7 +24,7 @@ class Leap(Call):
     def divisible(self) -> bool:
         return True
 
-    def all_scores(self) -> list[Scores]:
+    def all_scores(self, candidates: bool = True) -> list[Scores]:
         return self.rows
 
     def commit(self, count: int) -> None:

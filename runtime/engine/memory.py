@@ -3,7 +3,7 @@
 import math
 
 from runtime.bundle import Manifest, Program
-from runtime.bundle.ports import Weight
+from runtime.bundle.ports import EXPERT_SLAB, SLAB, Weight
 from runtime.limits import memory_limit
 from runtime.providers.adapters import usable_bytes
 from runtime.providers.device import Device
@@ -20,7 +20,8 @@ _ACTIVATION_BYTES = 22
 """For each token of a call, and each row of the tallest matrix."""
 _ATTENTION_CACHES = 20
 """Attention over a prompt takes about as much scratch memory as this many caches."""
-_EXPERTS_AT_ONCE = 2**27
+_UNPACKED_BYTES = 3
+"""For each weight of DirectML's largest product: its float16 copy, and a smaller one that overlaps it."""
 
 
 def needed_bytes(manifest: Manifest, program: Program, context: int) -> int:
@@ -29,8 +30,7 @@ def needed_bytes(manifest: Manifest, program: Program, context: int) -> int:
     held = _weights(manifest, program) + (3 if program.graph("advance") else 2) * states + sum(caches)
     if program.provider == "cpu":
         return held + sum(caches) // 2 + 256 * MIB  # the old caches live until the new ones are filled
-    recordings = 2 if program.provider == "dml" else 1
-    return held + recordings * _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
+    return held + _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
 
 
 def longest_context(manifest: Manifest) -> int:
@@ -63,14 +63,15 @@ def _scratch(manifest: Manifest, program: Program) -> int:
         if name.startswith("layers."):
             *stack, blocks = manifest.tensors[f"{name}.scales"].shape
             columns = blocks * matrix.block
-            size = math.prod(stack) * columns
-            size = min(size, _EXPERTS_AT_ONCE) if ".experts." in name else size
-            rows, weights = max(rows, size // columns), max(weights, size)
+            size, routed = math.prod(stack) * columns, ".experts." in name
+            size = min(size, EXPERT_SLAB) if routed else size
+            rows, weights = max(rows, size // columns), max(weights, size if routed else min(size, SLAB))
     activations = _ACTIVATION_BYTES * rows * max(program.widths)
     if program.provider == "webgpu":
         return activations + 400 * MIB
-    # DirectML unpacks a matrix to float16. Each recording keeps room for about two: eight bodies, and two heads.
-    return 2 * activations + 8 * 4 * weights + 2 * 2 * min(2**25, _table_weights(manifest))
+    # On DirectML each graph keeps its own: the bodies of four widths, two heads, and for guessing about three more.
+    bodies = 4 + 3 * (program.graph("draft") is not None)
+    return activations + bodies * _UNPACKED_BYTES * weights + 2 * 2 * min(SLAB, _table_weights(manifest))
 
 
 def _table_weights(manifest: Manifest) -> int:

@@ -48,13 +48,13 @@ class Call:
         """Whether `commit` can keep fewer tokens than the call read."""
         return self.runner.program.speculates and self.width <= VERIFY_WIDTH
 
-    def scores(self) -> Scores:
-        """What follows the last token."""
-        return self.runner.head(1, _LAST)[0]
+    def scores(self, candidates: bool = True) -> Scores:
+        """What follows the last token. Without `candidates`, nothing is read from the device yet."""
+        return self.runner.head(1, _LAST, candidates)[0]
 
-    def all_scores(self) -> list[Scores]:
+    def all_scores(self, candidates: bool = True) -> list[Scores]:
         """What follows each token."""
-        return self.runner.head(self.width, self.hidden)[: len(self.inputs)]
+        return self.runner.head(self.width, self.hidden, candidates)[: len(self.inputs)]
 
     def commit(self, count: int) -> None:
         """Advances the sequence over the first `count` tokens. It may be called again, with fewer."""
@@ -128,6 +128,9 @@ class Runner:
         if self.latest and min(self.latest.width, width) > VERIFY_WIDTH:
             self.device.read(self.graphs.named["last"])  # or a GPU would queue a whole prompt, past any cancellation
         sequence.reserve(len(sequence) + max(len(inputs), width - sequence.spare))
+        if width > VERIFY_WIDTH and sequence.side != 0 and self.program.graph("move"):
+            self.graphs.run("move", 1, sequence, (sequence.side, 0))  # so that a prompt needs only one recording
+            sequence.settle([], 0)
         sides = sequence.side, sequence.side if width == 1 and self._overwrites else int(sequence.side == 0)
         self.latest = Call(proxy(self), sequence, inputs, width, sides)
         sequence.unsettle(len(sequence))
@@ -145,7 +148,7 @@ class Runner:
         slots, rows = inputs.slot + np.arange(width), np.arange(width).clip(None, len(inputs) - 1)
         numbers = {"slot": slots, "position": slots if inputs.positions is None else inputs.positions[rows]}
         tail = digits(np.column_stack([numbers[name] for name in self._feed.numbers]))
-        if inputs.embeddings is None and self.leaps and width > VERIFY_WIDTH:
+        if inputs.embeddings is None and self.leaps:
             ids = np.column_stack([np.take(inputs.keys, rows), tail, np.full(width, len(inputs))])
             self.graphs.run("embed", width, uploads={"ids": ids})
             return {}
@@ -153,10 +156,11 @@ class Runner:
         padded = embeddings if len(inputs) == width else embeddings[rows]
         return {"feed": np.concatenate([padded, tail], 1, dtype=np.float32), "count": np.array([len(inputs)], np.int32)}
 
-    def head(self, width: int, routes: dict[str, str]) -> list[Scores]:
+    def head(self, width: int, routes: dict[str, str], candidates: bool = True) -> list[Scores]:
         buffers = self.graphs.run("head", width, routes=routes)
         logits = cache(partial(self.device.read, buffers["logits"]))
-        best = finite(self.device.read(buffers["candidates"])) if "candidates" in buffers else [None] * width
+        chosen = buffers.get("candidates") if candidates else None
+        best = finite(self.device.read(chosen)) if chosen else [None] * width
         return [Scores(partial(lambda row: logits()[row], row), self._vocabulary, best[row]) for row in range(width)]
 
     def can_rewind(self, sequence: Sequence, length: int) -> bool:

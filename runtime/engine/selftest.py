@@ -56,9 +56,14 @@ def error(runner: Runner, sequence: Sequence) -> float:
     except ValidationError as invalid:
         raise DeltaportError(f"{path} is damaged: {describe(invalid)}") from None
     widths = runner.widths if runner.program.padded else (1, VERIFY_WIDTH, *runner.widths)
-    passes = [_calls(runner, sequence, width, expected.tokens) for width in widths]
-    passes += [_leaps(runner, sequence, expected.tokens)] if runner.leaps else []
-    return float(np.max([np.mean(list(_errors(rows, expected))) for rows in passes]))
+    errors = []
+    for width in sorted(widths, reverse=True):
+        errors.append(np.mean(list(_errors(_calls(runner, sequence, width, expected.tokens), expected))))
+        if width > VERIFY_WIDTH:
+            sequence.unbind(width)  # its scratch memory makes room for that of verifying and guessing
+    if runner.leaps:
+        errors.append(np.mean(list(_errors(_leaps(runner, sequence, expected.tokens), expected))))
+    return float(np.max(errors))
 
 
 def _errors(rows: Iterator[tuple[int, Scores]], expected: Expected) -> Iterator[float]:

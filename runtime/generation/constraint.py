@@ -46,6 +46,11 @@ class Constraint:
         """Whether the text has been free for a while, and so is likely to stay free."""
         return self._unhindered >= STEPS
 
+    @property
+    def tight(self) -> bool:
+        """Whether so few tokens may come next that a GPU's candidates would seldom hold enough of them."""
+        return self._unhindered == 0
+
     def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
         allowed = self.mask()[: len(logits)] if isinstance(ids, slice) else list(map(self._allows, ids.tolist()))
         return np.where(allowed, logits, -np.inf)

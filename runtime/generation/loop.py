@@ -85,7 +85,7 @@ def step(
 def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler) -> tuple[Call, Iterator[Pick]]:
     """Reads a token and those that must follow it, and samples the next. Their logits are computed only on demand."""
     call = runner.read(sequence, tokens)
-    last, rows = call.scores(), cache(call.all_scores)
+    last, rows = call.scores(candidates=False), cache(partial(call.all_scores, candidates=False))
     skipped = [Scores(partial(lambda row: rows()[row].fetch(), row), last.vocabulary) for row in range(len(tokens) - 1)]
     return call, (Pick(sampler.pick(scores), scores) for scores in (*skipped, last))
 
@@ -109,7 +109,8 @@ def _worth_reading(runner: Runner, sequence: Sequence, forced: list[int]) -> lis
 def _verify(call: Call, sampler: Sampler, stop: Collection[int]) -> list[Pick]:
     """Samples after each token of a call, for as long as the next one is what was sampled."""
     picks: list[Pick] = []
-    for scores, guess in zip(call.all_scores(), [*call.inputs.keys[1:], None], strict=True):
+    rows = call.all_scores(candidates=not (sampler.constraint and sampler.constraint.tight))
+    for scores, guess in zip(rows, [*call.inputs.keys[1:], None], strict=True):
         try:
             picks.append(Pick(sampler.pick(scores), scores))
         except NotFinite:

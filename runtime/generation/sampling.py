@@ -192,7 +192,7 @@ class Sampler:
 
     def _top_k(self, scores: Scores, k: int) -> tuple[np.ndarray, np.ndarray]:
         constraint = self.constraint
-        spares = scores.packed_best is not None or constraint  # the row, or the mask of all tokens
+        spares = scores.packed_best is not None or (constraint and not constraint.tight)  # the row, or the mask
         if k and spares and all(processor.only_lowers for processor in self._processors):
             ids, raw = scores.best(max(k, CANDIDATES) if constraint else k)
             for count in (min(2 * k, len(ids)), len(ids)) if constraint else (len(ids),):
@@ -201,13 +201,13 @@ class Sampler:
                 order = largest(logits, k)
                 if logits[order[-1]] >= raw[count - 1]:  # no other token can beat these
                     return ids[order], logits[order]
-        logits = self._processed(slice(None), scores.logits())
         if constraint:
-            ids = np.flatnonzero(constraint.mask())
-            ids = ids[largest(logits[ids], k)] if k else ids
+            ids = np.flatnonzero(constraint.mask())  # first, while a GPU is still at work
+            logits = self._processed(ids, scores.logits()[ids])
         else:
-            ids = largest(logits, k) if k else np.arange(len(logits))
-        return ids, logits[ids]
+            logits = self._processed(slice(None), scores.logits())
+        order = largest(logits, k) if k else np.arange(len(logits))
+        return ids[order] if constraint else order, logits[order]
 
     def _processed(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
         for processor in self._processors:

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 from runtime.bundle import Bundle, Graph, Program
+from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError
 from runtime.providers.adapters import choose_adapter, list_adapters
 from runtime.providers.device import Buffer, Device, Wishes, filling
@@ -34,8 +35,10 @@ class DirectML(Device):
         for symbol, size in sizes.items():
             options.add_free_dimension_override_by_name(symbol, size)
         settings = {"device_id": self.adapter.index, "disable_metacommands": not program.vendor_kernels}
-        config = {"session.disable_cpu_ep_fallback": 1, "ep.dml.enable_graph_capture": 1} | _EXACT_SIZES
-        return self._open(graph.file, options, [(_NAME, settings)], **config)
+        config = {"session.disable_cpu_ep_fallback": 1, "ep.dml.enable_graph_capture": 1}
+        # The arena rounds scratch memory up to a power of two, but lets all recordings of a graph share it.
+        recorded_once = sizes["tokens"] > VERIFY_WIDTH or graph.role == "head"
+        return self._open(graph.file, options, [(_NAME, settings)], **config, **_EXACT_SIZES if recorded_once else {})
 
     def records(self, tokens: int) -> bool:
         return True

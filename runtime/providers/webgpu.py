@@ -68,6 +68,24 @@ def _package() -> ModuleType:
         raise DeltaportError("the package onnxruntime-ep-webgpu is not installed") from None
 
 
+class _Numbers:
+    """Writes a few whole numbers through a graph. An upload allocates a buffer, which takes ten times as long."""
+
+    def __init__(self, session: ort.InferenceSession, count: int) -> None:
+        self._session, self._options = session, ort.RunOptions()
+        self._options.add_run_config_entry("gpu_graph_id", "-1")
+        self._binding, self._numbers = session.io_binding(), np.zeros(count, np.float32)
+        for place in range(count):
+            self._binding.bind_cpu_input(f"number{place}", self._numbers[place, ...])
+
+    def write(self, buffer: Buffer, numbers: np.ndarray) -> None:
+        self._numbers[:], shape = numbers.ravel(), np.array(buffer.shape, np.int64)
+        self._binding.bind_cpu_input("shape", shape)
+        self._binding.bind_ortvalue_output(f"as_{buffer.dtype}", buffer.value)
+        self._session.run_with_iobinding(self._binding, self._options)
+        self._binding.clear_binding_outputs()
+
+
 class WebGpu(Device):
     provider, label = "webgpu", "WebGPU"
 
@@ -75,6 +93,7 @@ class WebGpu(Device):
         super().__init__(bundle, wishes)
         self.adapter = choose_adapter(list_adapters(), wishes.adapter)
         self._anchor: ort.InferenceSession | None = None
+        self._numbers: dict[int, _Numbers] = {}
         _package()
 
     @property
@@ -97,7 +116,11 @@ class WebGpu(Device):
         return buffer
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
-        ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(filling(buffer, array))], [buffer.value])
+        filled = filling(buffer, array)
+        if array.dtype.kind == "i" and filled.size in self._numbers:
+            self._numbers[filled.size].write(buffer, filled)
+        else:
+            ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(filled)], [buffer.value])
 
     def read(self, buffer: Buffer) -> np.ndarray:
         array = np.empty(buffer.shape, buffer.dtype)
@@ -109,7 +132,7 @@ class WebGpu(Device):
 
     def close(self) -> None:
         super().close()
-        self._anchor = None
+        self._anchor, self._numbers = None, {}
         _PLUG_IN.unload_if_idle()
 
     def _start(self) -> None:
@@ -117,6 +140,9 @@ class WebGpu(Device):
         if self._anchor is None:
             _PLUG_IN.unload_if_idle()  # frees what an earlier model left
             self._anchor = self._session(self._file("anchor"))
+            graphs = (graph for program in self.programs.values() for graph in program.graphs)
+            files = {graph.width: graph.file for graph in graphs if graph.role == "numbers" and graph.width}
+            self._numbers = {count: _Numbers(self._session(file), count) for count, file in files.items()}
 
     def _session(self, file: str) -> ort.InferenceSession:
         options = ort.SessionOptions()

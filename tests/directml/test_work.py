@@ -64,12 +64,24 @@ def test_the_scratch_memory_of_a_prompt_does_not_grow_with_the_layers(gpu_work, 
     def scratch(layers):
         config = qwen(num_hidden_layers=layers, layer_types=["linear_attention"] * layers)
         decoder = open_program(make_bundle(save_random(config, tmp_path / str(layers)), "rtn"), "dml", 300)
-        for _ in range(2):  # the second call has only its own recording to allocate for
-            with gpu_work() as work:
-                decoder.runner.read(decoder.sequence, [1] * 128).scores()
+        decoder.runner.read(decoder.sequence, [1]).scores()
+        with gpu_work() as work:
+            decoder.runner.read(decoder.sequence, [1] * 128).scores()
         return work["allocated_bytes"]
 
     assert 0 < scratch(6) < 1.3 * scratch(2)
+
+
+def test_both_sets_of_states_share_the_scratch_memory_of_each_width(gpu_work, make_bundle, tmp_path):
+    config = qwen(hidden_size=256, intermediate_size=2048, num_hidden_layers=2, layer_types=KINDS)
+    decoder = open_program(make_bundle(save_random(config, tmp_path), "rtn"), "dml", 600)
+    for width in (1, 128):
+        with gpu_work() as first:
+            decoder.runner.read(decoder.sequence, [1] * width).scores()
+        with gpu_work() as later:
+            for _ in range(3):
+                decoder.runner.read(decoder.sequence, [1] * width).scores()
+        assert later["allocated_bytes"] < 0.05 * first["allocated_bytes"]
 
 
 def test_the_doctors_estimate_agrees_with_what_is_allocated(gpu_work, make_bundle, tmp_path):

@@ -58,8 +58,8 @@ def test_an_activation_beyond_float16_gives_the_cpus_reply_and_harms_no_other(ma
 
 
 @pytest.mark.parametrize("options", [{"max_size": "1GB"}, {"block": 128}, {"block": 16}], ids=str)
-def test_other_formats_and_a_head_in_slabs_pass_the_self_test(tmp_path, monkeypatch, best, options):
-    monkeypatch.setitem(TARGETS, "dml", replace(TARGETS["dml"], head_slab=100 * 64))
+def test_other_formats_and_matrices_in_slabs_pass_the_self_test(tmp_path, monkeypatch, best, options):
+    monkeypatch.setitem(TARGETS, "dml", replace(TARGETS["dml"], slab=100 * 64))
     checkpoint = save_random(llama(num_hidden_layers=1), tmp_path / "checkpoint")
     build(checkpoint, tmp_path / "bundle", quant="rtn", calibration_tokens=512, check=False, **options)
     assert self_test_error(tmp_path / "bundle", best, widths=[1, 16], fast=True) < 0.01

@@ -39,7 +39,7 @@ def test_it_matches_the_cpu_and_reuses_its_state(name, best, make_bundle, tmp_pa
 
 @pytest.mark.parametrize("quant", ["rtn", "none"])
 def test_experts_in_several_slabs_match_the_cpu(quant, provider, best, tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(gathered, "WEIGHTS_AT_ONCE", 14 * 128 * 64)
+    monkeypatch.setattr(gathered, "EXPERT_SLAB", 14 * 128 * 64)
     program = best if quant == "rtn" else PROGRAMS[provider][1]
     checkpoint = checkpoint_of("qwen3.5-moe", tmp_path_factory)
     bundle = build(checkpoint, tmp_path / "bundle", quant=quant, draft=False, check=False).folder

@@ -36,6 +36,17 @@ def test_candidates_are_the_largest_logits_of_a_large_vocabulary(many_tokens):
         np.testing.assert_array_equal(logits[ids], values)
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((1,), "int32"), ((1, 6), "float32"), ((3, 6), "float32")])
+def test_a_few_whole_numbers_are_written_without_an_upload(random_bundle, monkeypatch, shape, dtype):
+    device = open_program(random_bundle, "webgpu", 64).runner.device
+    buffer, random = device.allocate(np.zeros(shape, dtype)), np.random.default_rng(0)
+    for numbers in (np.full(shape, 2**22), np.zeros(shape, int), *random.integers(0, 2**22, (20, *shape))):
+        with monkeypatch.context() as patch:
+            patch.delattr("onnxruntime.copy_tensors")
+            device.write(buffer, numbers)
+        np.testing.assert_array_equal(device.read(buffer), numbers)
+
+
 def test_nan_shows_in_the_candidates(many_tokens):
     decoder = open_program(many_tokens, "webgpu", 64)
     call = decoder.runner.forward(decoder.sequence, Inputs([5], 0, np.full((1, 64), np.nan, np.float32)))

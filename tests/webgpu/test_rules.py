@@ -37,7 +37,7 @@ CALLS = {
     "Tile": "(x, halves)",
     "Where": "(yes, x, x)",
 }
-IN_EVERY_MODEL = ("Conv", "Gelu", "MatMul", "Normalization", "GroupQuery", "Rotary")
+IN_EVERY_MODEL = ("Conv", "Gelu", "MatMul", "Normalization", "GroupQuery", "Range", "Rotary")
 """These need operands of their own, and the tests of the families and of the tracer run them."""
 
 

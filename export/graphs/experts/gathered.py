@@ -9,9 +9,7 @@ from torch import Tensor
 from export.graphs.matrices import packed_product
 from export.graphs.tracer import Tracer
 from export.layers import Experts
-
-WEIGHTS_AT_ONCE = 2**27
-"""The experts that are multiplied together are copied first, and DirectML also unpacks them."""
+from runtime.bundle.ports import EXPERT_SLAB
 
 
 def gathered(t: Tracer, experts: Experts, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -23,7 +21,7 @@ def gathered(t: Tracer, experts: Experts, x: Tensor, chosen: Tensor, shares: Ten
     else:
         ids = chosen.int().flatten()
         shares = shares if tokens == 1 else (torch.eye(tokens)[..., None] * shares[:, None]).flatten(1)
-    slab = max(1, WEIGHTS_AT_ONCE * experts.count // experts.up.weight.numel())
+    slab = max(1, EXPERT_SLAB * experts.count // experts.up.weight.numel())
     total = None
     for some, their_shares in zip(ids.split(slab), shares.split(slab, 1), strict=True):
         if total is not None or not some.is_meta:  # a false dependency, or DirectML would hold every copy at once

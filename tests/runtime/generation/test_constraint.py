@@ -102,12 +102,12 @@ def test_a_reply_goes_on_in_float32_from_any_call(random_bundle, monkeypatch, fa
     expected = model.chat(HI, response_format=formatted(FORM), seed=0).read()
     model.decoder._float32 = open_program(random_bundle, "cpu-plain", 256)
 
-    def overflowing(runner, width, routes):
+    def overflowing(runner, width, routes, *more):
         if runner is model.decoder.runner and routes.get("hidden", "last") == "last":
             calls.append(width)
             if len(calls) == failing:
                 raise NotFinite
-        return head(runner, width, routes)
+        return head(runner, width, routes, *more)
 
     monkeypatch.setattr(Runner, "head", overflowing)
     assert model.chat(HI, response_format=formatted(FORM), seed=0).read() == expected

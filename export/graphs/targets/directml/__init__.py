@@ -12,6 +12,7 @@ from export.graphs.builder import OPSET
 from export.graphs.experts.gathered import gathered
 from export.graphs.target import Target
 from export.graphs.targets.directml import rewrites, rules
+from runtime.bundle.ports import SLAB
 
 
 def _transfer_graph() -> onnx.ModelProto:
@@ -27,14 +28,15 @@ def _transfer_graph() -> onnx.ModelProto:
 _DML = Target(
     "dml",
     widths=(1, 16, 64, 128, 256, 512),
+    one_way_prompts=True,
     products=torch.float16,
     feed=torch.float16,
     lowerings={"deltaport::rms_norm": kernels.rms_norm, "deltaport::rotate": kernels.rotate},
     experts=gathered,
-    head_slab=2**25,  # the generic kernel unpacks a whole matrix into scratch memory
+    slab=SLAB,
     candidates=lambda logits, vocabulary, k: logits.float()[:, :vocabulary].topk(k),
     guess_graph=True,
-    own_graphs={"transfer": _transfer_graph},
+    own_graphs={("transfer", None): _transfer_graph},
     rewrites=(rewrites.write_states_early, rewrites.gather_partial_views, rewrites.bias_activated_products),
     faults=rules.faults,
 )

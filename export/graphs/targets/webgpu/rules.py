@@ -12,7 +12,7 @@ _FLOATS = frozenset({"float16", "float32"})
 _SHORT, _LONG = _FLOATS | {"int32"}, _FLOATS | {"int32", "int64"}
 _GROUPS = {
     _FLOATS: "Abs Conv Cos Erf Exp FastGelu Floor GatherElements Gelu Gemm GroupQueryAttention "
-    "LayerNormalization Log MatMul MatMulNBits Neg QuickGelu Reciprocal Relu RotaryEmbedding ScatterElements "
+    "LayerNormalization Log MatMul MatMulNBits Neg QuickGelu Range Reciprocal Relu RotaryEmbedding ScatterElements "
     "Sigmoid SimplifiedLayerNormalization Sin SkipSimplifiedLayerNormalization Slice Softmax Softplus Sqrt Tanh TopK",
     _SHORT: "ArgMax CumSum Identity Pad Pow ReduceMax ReduceMean ReduceMin Split Transpose",
     _LONG: "Add Clip Concat Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mul ReduceSum Sub Tile Where",

@@ -1,14 +1,16 @@
 """Decoding with and without speculation, in turns, on a bundle of trained weights.
 
-    python benchmarks/speculation.py DIR [--provider dml]
+    python benchmarks/speculation.py DIR [--provider dml] [--no-lookup] [--tasks prose questions]
 
-The prompts are model-written. Replies are greedy unless the task says otherwise, and timed from their first token.
+The prompts are model-written. Each task runs greedily and at the model's default sampling, timed from its first token.
 """
 
 import argparse
+from itertools import product
 from statistics import median
 from time import perf_counter
 
+from runtime.generation.speculation import Speculator
 from runtime.terminal.options import add_model_options, describe_model, load_model
 
 PASSAGE = (
@@ -28,52 +30,55 @@ TASKS = {
     "questions": ["What is lantern?", "Define glacier.", "What is harpsichord?", "What is meadow?", "Define orchard."],
     "echo": ["Repeat: a green kite above the old stone bridge", "Repeat: three small cups on a long wooden table"],
     "code": ["def parse_args(argv):\n", "class Queue:\n    def __init__(self", "import os\nimport sys\n\n\ndef main("],
-    "prose": ["This module provides", "The committee decided that", "A context manager is"],
-    "sampled prose": ["The river rises", "This function returns", "An instrument that"],
+    "prose": ["This module provides", "The committee decided that", "A context manager is", "The river rises"],
     "rewrite": [
         f"Fix the spelling in this text, and change nothing else:\n\n{PASSAGE.replace('ee', 'e')}",
         f"Rewrite this function with a docstring:\n\n```python\n{FUNCTION}```",
     ],
 }
-COMPLETED = {"code", "prose", "sampled prose"}
+COMPLETED = {"code", "prose"}
 
 
-def run(model, task: str, speculator) -> tuple[float, list[int], int, int]:
-    """Tokens per second, the tokens, the verifying calls, and the guesses that they accepted."""
+def run(model, task: str, speculator, **sampling) -> tuple[float, int, int]:
+    """Tokens per second, the verifying calls, and the guesses that they accepted."""
     model.decoder.speculator = speculator
-    seconds, tokens, calls, guessed = 0.0, [], 0, 0
+    seconds, tokens, calls, guessed = 0.0, 0, 0, 0
     for text in TASKS[task]:
         chat = [{"role": "user", "content": text}]
         prompt = model.tokenizer.encode(text) if task in COMPLETED else model.tokenizer.encode_chat(chat)
-        reply = model.generate(prompt, 96, temperature=0.7 if task.startswith("sampled") else 0)
-        next(reply)
+        next(reply := model.generate(prompt, 64, **sampling))
         began = perf_counter()
-        tokens += reply
+        tokens += len(list(reply))
         seconds += perf_counter() - began
         calls, guessed = calls + reply.verifications, guessed + reply.guessed
-    return len(tokens) / seconds, tokens, calls, guessed
+    return tokens / seconds, calls, guessed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_model_options(parser)
-    model = load_model(parser.parse_args())
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="each with another seed (default: 3)")
+    parser.add_argument("--no-lookup", action="store_true", help="guess with the draft layer alone")
+    options = parser.parse_args()
+    if options.no_lookup:
+        Speculator._look_up = lambda self, limit: ([], [])
+    model = load_model(options)
     speculator = model.decoder.speculator
-    run(model, "rewrite", speculator)
+    run(model, "echo", speculator)
     print(
-        describe_model(model),
-        "",
-        "| task | plain tok/s | with speculation | ratio | tokens per verifying call | same tokens |",
-        sep="\n",
+        describe_model(model), "", "| task | plain tok/s | with speculation | ratio | tokens for each call |", sep="\n"
     )
-    print("|---|---|---|---|---|---|")
-    for task in TASKS:
-        pairs = [(run(model, task, None), run(model, task, speculator)) for _ in range(5)]
+    print("|---" * 5 + "|")
+    for task, (name, sampling) in product(options.tasks, {"greedy": {"temperature": 0}, "sampled": {}}.items()):
+        pairs = [
+            [run(model, task, each, seed=seed, **sampling) for each in (None, speculator)]
+            for seed in range(options.rounds)
+        ]
         plain, fast = (median(pair[side][0] for pair in pairs) for side in (0, 1))
-        calls, guessed = (sum(pair[1][column] for pair in pairs) for column in (2, 3))
-        same = all(without[1] == with_[1] for without, with_ in pairs)
+        calls, guessed = (sum(pair[1][column] for pair in pairs) for column in (1, 2))
         per_call = f"{1 + guessed / calls:.2f}" if calls else "-"
-        print(f"| {task} | {plain:.0f} | {fast:.0f} | {fast / plain:.2f} | {per_call} | {'yes' if same else 'no'} |")
+        print(f"| {task}, {name} | {plain:.1f} | {fast:.1f} | {fast / plain:.2f} | {per_call} |", flush=True)
 
 
 if __name__ == "__main__":

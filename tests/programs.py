@@ -108,7 +108,7 @@ class Oracle:
 
     drafting = False
 
-    def start(self, prompt, leaps):
+    def start(self, prompt, leaps, leaning):
         self.given = 0
 
     def propose(self, call, new, limit):

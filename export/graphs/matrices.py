@@ -16,7 +16,7 @@ _FEW_ROWS = 128
 def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, columns = weight.shape
     flat = x.reshape(-1, columns)
-    if t.target.slab and rows * columns > t.target.slab and id(weight) in t.whole_weights:
+    if t.target.slab and rows * columns > t.target.slab and id(weight) in t.origins:
         y = _in_slabs(t, flat, weight, t.target.slab)
     elif packed := t.packed(weight):
         y = packed_product(t, flat, packed)
@@ -30,12 +30,13 @@ def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 def _in_slabs(t: Tracer, x: Tensor, weight: Tensor, slab: int) -> Tensor:
     """An even number of them, so that the two halves of a gated MLP come apart for free."""
-    (rows, columns), name = weight.shape, t.whole_weights[id(weight)]
+    (rows, columns), (name, start) = weight.shape, t.origins[id(weight)]
     step, parts = math.ceil(rows / 2 / math.ceil(rows * columns / slab / 2)), list[Tensor]()
     for first in range(0, rows, step):
         if parts:  # reading the last slab's result keeps the two from running at once, each with scratch memory
             x = torch.where(torch.tensor(True), x.to(parts[-1].dtype), parts[-1][:, :1])
-        parts.append(F.linear(x, t.bind(torch.empty(min(step, rows - first), columns, device="meta"), name, first)))
+        some = torch.empty(min(step, rows - first), columns, device="meta")
+        parts.append(F.linear(x, t.bind(some, name, start + first)))
     return torch.cat(parts, 1)
 
 

@@ -18,8 +18,8 @@ from export.graphs.target import Target
 from export.graphs.tracer import Tracer
 from runtime.bundle import StoredMatrix, StoredTensor
 from runtime.bundle.plan import plan_layout
-from runtime.bundle.ports import CANDIDATES, Next, Port, Signal, State, Tape
-from runtime.bundle.weights import embedding_name
+from runtime.bundle.ports import CANDIDATES, VERIFY_WIDTH, Next, Port, Signal, State, Tape
+from runtime.bundle.weights import OUTPUT, embedding_name
 
 
 @dataclass
@@ -74,28 +74,34 @@ class TracedModel:
     def head(self, vocabulary: int) -> onnx.ModelProto:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""
         with self._tracing() as tracer:
-            logits = self._logits(tracer, TOKENS)
+            table = torch.empty(self.definition.table_rows, self.definition.hidden, device="meta")
+            logits = F.linear(self._hidden(tracer, TOKENS), tracer.bind(table, OUTPUT))
             outputs = {"logits": logits.float()}
             if self.target.candidates:
                 values, ids = self.target.candidates(logits, vocabulary, min(CANDIDATES, vocabulary))
                 outputs["candidates"] = torch.cat([values.float(), ids.float()], 1)
         return tracer.builder.cut(self._signals(tracer, **outputs))
 
-    def guess(self, vocabulary: int) -> onnx.ModelProto:
-        """The likeliest token after one row, and its probability."""
+    def shortlist(self, rows: int) -> onnx.ModelProto:
+        """The logits of the head's first `rows` for one hidden state, and then that state, to be read at once."""
         with self._tracing() as tracer:
-            chances = self._logits(tracer, 1).float().softmax(1)[:, :vocabulary]
-            best = torch.cat([chances.argmax(1, keepdim=True).float(), chances.amax(1, keepdim=True)], 1)
-        return tracer.builder.cut(self._signals(tracer, best=best))
+            hidden, table = self._hidden(tracer, 1), torch.empty(rows, self.definition.hidden, device="meta")
+            shortlist = torch.cat([F.linear(hidden, tracer.bind(table, OUTPUT, first_row=0)).float(), hidden], 1)
+        return tracer.builder.cut(self._signals(tracer, shortlist=shortlist))
 
     def draft(self, width: int) -> onnx.ModelProto:
-        """Reads hidden states with the tokens that follow them, and gives the head's input for one token further."""
+        """Reads hidden states with the tokens that follow them, and gives the head's input for one token further.
+
+        A graph for prompts only fills the caches, which takes a fifth of the work.
+        """
         head = self.parts["head"]
         with self._tracing() as tracer:
             step = TracedStep(tracer, width, self.definition.hidden, "draft.")
             hidden = self._hidden(tracer, width) * head.restore
             last = head.draft_norm(step.last_row(self.parts["draft"](hidden, step.embedded, step)))
-        return tracer.builder.cut(self._signals(tracer, last=last) | self._next(tracer, step.after_all))
+        fills = self.target.padded and width > VERIFY_WIDTH
+        outputs = {} if fills else self._signals(tracer, last=last)
+        return tracer.builder.cut(outputs | self._next(tracer, step.after_all))
 
     def embed(self) -> onnx.ModelProto:
         """Makes `feed` and `count` from one small upload. Each row has a token, its four digits, and the count."""
@@ -121,10 +127,6 @@ class TracedModel:
         tokens = tokens.int().flatten().clamp(0, rows - 1)  # after NaN logits, a draw may be any number
         embedded = lookahead.table_rows(tracer.packed(table) or table, tokens)
         return torch.cat([embedded[:, :hidden] * self.parts["head"].embedding_scale, digits], 1)
-
-    def _logits(self, tracer: Tracer, width: int) -> Tensor:
-        table = torch.empty(self.definition.table_rows, self.definition.hidden, device="meta")
-        return F.linear(self._hidden(tracer, width), tracer.bind(table, "output.weight"))
 
     def _hidden(self, tracer: Tracer, width: int) -> Tensor:
         return tracer.input("hidden", (width, self.definition.hidden), port=Signal(kind="hidden"))

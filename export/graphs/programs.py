@@ -15,7 +15,7 @@ from export.graphs.model import TracedModel
 from export.graphs.target import Key, Target
 from export.graphs.targets import TARGETS
 from runtime.bundle import Graph, Program, StoredMatrix, StoredTensor
-from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.bundle.ports import COMMON_TOKENS, VERIFY_WIDTH
 from runtime.errors import DeltaportError
 
 log = logging.getLogger(__name__)
@@ -76,8 +76,8 @@ def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.Mode
     drafts = target.speculates and "draft" in model.parts
     yield from ((key, make()) for key, make in target.own_graphs.items())
     yield ("head", None), model.head(vocabulary)
-    if drafts and target.guess_graph:
-        yield ("guess", None), model.guess(vocabulary)
+    if drafts and model.definition.table_rows > COMMON_TOKENS:
+        yield ("shortlist", None), model.shortlist(COMMON_TOKENS)
     if target.leaps:
         yield ("embed", None), model.embed()
         yield ("advance", None), model.advance(vocabulary)

@@ -55,8 +55,6 @@ class Target:
     # The head
     candidates: Callable[[Tensor, int, int], tuple[Tensor, Tensor]] | None = None
     """`(logits, vocabulary, k)` gives the k largest of each row and their ids, so the rest can stay on the device."""
-    guess_graph: bool = False
-    """Whether the draft layer's guess needs a graph of its own, because picking candidates is slow."""
     leaps: bool = False
     """Whether round trips cost it so much that it gets the graphs to decode several tokens by itself."""
 

@@ -78,8 +78,8 @@ class Tracer(TorchDispatchMode):
         self._meanings: dict[int, tuple[Tensor, str | Packed]] = {}
         self._twins: dict[int, Tensor] = {}
         """What stands for each stored weight that has data, so that it is not taken for a constant."""
-        self.whole_weights: dict[int, str] = {}
-        """The stored name of each tensor that stands for all rows of one, by its `id`."""
+        self.origins: dict[int, tuple[str, int]] = {}
+        """The stored name and the first row of each tensor that stands for a weight, by its `id`."""
         self.traced: dict[str, Tensor] = {}
         self.ports: dict[str, Port] = {}
 
@@ -108,19 +108,17 @@ class Tracer(TorchDispatchMode):
         """Lets a tensor without data stand for the stored weight `name`, or for its rows from `first_row` on."""
 
         def stored(name: str) -> Tensor:
-            entry = self.tensors[name]
-            dtype, port = getattr(torch, entry.dtype), Weight(tensor=name, first_row=first_row or 0)
+            entry, port = self.tensors[name], Weight(tensor=name, first_row=first_row or 0)
+            if first_row is not None:
+                entry, name = entry.rows(first_row, len(tensor)), f"{name}@{first_row}+{len(tensor)}"
             if not self.target.weights_as_inputs:
                 self.builder.external[name] = entry
-                return self.input(name, entry.shape, dtype)
-            if first_row is None:
-                return self.input(name, entry.shape, dtype, port)
-            return self.input(f"{name}@{first_row}", (len(tensor), *entry.shape[1:]), dtype, port)
+            shape, dtype = entry.shape, getattr(torch, entry.dtype)
+            return self.input(name, shape, dtype, port if self.target.weights_as_inputs else None)
 
         if not tensor.is_meta:  # the definition made it up, but calibration may have changed it since
             tensor = self._twins.setdefault(id(tensor), tensor.to("meta"))
-        if first_row is None:
-            self.whole_weights[id(tensor)] = name
+        self.origins[id(tensor)] = name, first_row or 0
         if (layout := self.matrices.get(name)) is None:
             self._meanings[id(tensor)] = tensor, self.name(stored(name))
             return tensor

@@ -87,11 +87,7 @@ class Excerpt:
         definition = copy.copy(self.definition)
         definition.depth, definition.table_rows = 1, min(TABLE_ROWS, definition.table_rows)
         parts = {"layers.0": Stage(self.part, definition.load(self.part, "meta")), "head": _PlainHead()}
-        table = {
-            name: stored.model_copy(update={"shape": (definition.table_rows, *stored.shape[1:])})
-            for name, stored in tensors.items()
-            if name.startswith(OUTPUT)
-        }
+        table = {name: each.rows(0, definition.table_rows) for name, each in tensors.items() if name.startswith(OUTPUT)}
         return TracedModel(
             definition, parts, self._first(tensors) | table, {**matrices, **self._first(matrices)}, target
         )

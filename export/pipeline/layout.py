@@ -12,9 +12,9 @@ from quantize.formats import Format
 from quantize.layer import quantized_linears
 from quantize.ternary import ternary_format, ternary_linears
 from runtime.bundle import ALIGNMENT, StoredMatrix, StoredTensor
+from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
 
-OUTPUT, EMBEDDING = "output.weight", "embedding.weight"
 SLAB_WEIGHTS = 2**22
 """The two tables are read and written in runs of rows that hold about this many weights."""
 

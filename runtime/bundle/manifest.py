@@ -17,8 +17,9 @@ ALIGNMENT = 64
 
 Provider = Literal["dml", "webgpu", "cpu"]
 Role = Literal[
-    "body", "commit", "reset", "move", "head", "draft", "guess", "embed", "advance", "transfer", "anchor", "numbers"
-]
+    "body", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "embed", "advance", "transfer", "anchor",
+    "numbers"
+]  # fmt: skip
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+$")]
 
 
@@ -32,6 +33,10 @@ class StoredTensor(Record):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def rows(self, first: int, count: int) -> Self:
+        offset = self.offset + first * self.nbytes // self.shape[0]
+        return self.model_copy(update={"shape": (count, *self.shape[1:]), "offset": offset})
 
 
 class StoredMatrix(Record):

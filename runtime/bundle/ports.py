@@ -10,6 +10,8 @@ VERIFY_WIDTH = 16
 """The most tokens that one call can verify and partly take back."""
 CANDIDATES = 128
 """How many of the best logits a GPU's head graph picks from each row."""
+COMMON_TOKENS = 2**15
+"""How many rows of the head a graph scores for a guess."""
 DIGIT_BASE = 2048
 """A number is fed as two digits in this base, which float16 holds exactly, so that one upload carries a call."""
 SLAB, EXPERT_SLAB = 2**25, 2**27
@@ -76,8 +78,9 @@ class Signal(Record):
     """A value that a graph has at most one of. docs/bundles.md describes each."""
 
     kind: Literal[
-        "count", "slots", "seen", "zero", "hidden", "last", "logits", "candidates", "best", "ids", "plan", "next_plan"
-    ]
+        "count", "slots", "seen", "zero", "hidden", "last", "logits", "candidates", "best", "shortlist", "ids", "plan",
+        "next_plan"
+    ]  # fmt: skip
 
 
 Port = Annotated[Weight | State | Cache | Next | Feed | Tape | Signal, Field(discriminator="kind")]

@@ -10,6 +10,8 @@ from runtime.bundle.folder import Bundle
 from runtime.bundle.manifest import WEIGHTS
 from runtime.bundle.ports import Weight
 
+OUTPUT, EMBEDDING, EMBEDDING_SCALE = "output.weight", "embedding.weight", "head.embedding_scale"
+
 
 def byte_codes(bits: int) -> np.ndarray:
     """For each value of a byte, the codes that it holds, low bits first: (256, 8 / bits) in float32."""
@@ -31,29 +33,28 @@ def read_weight(bundle: Bundle, port: Weight, shape: tuple[int, ...], dtype: str
 
 def embedding_name(tensors: Iterable[str]) -> str:
     """A tied table is stored once, as the head's."""
-    return "embedding.weight" if any(name.startswith("embedding.weight") for name in tensors) else "output.weight"
+    return EMBEDDING if any(name.startswith(EMBEDDING) for name in tensors) else OUTPUT
 
 
-class Embedding:
-    """Looks tokens up on the host, so that the table takes no memory on a GPU."""
+class Table:
+    """Looks up rows of the embedding or the head on the host, where they take no memory on a GPU."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, table: str) -> None:
         manifest = bundle.manifest
-        table = embedding_name(manifest.tensors)
         names = [name for name in manifest.tensors if name.startswith(table)]
         self._parts = {name.removeprefix(table): np.asarray(bundle.tensor(name)) for name in names}
         self._bundle, self._file = bundle, bundle.file(WEIGHTS).open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
-        self._scale = np.array(bundle.tensor("head.embedding_scale"))
+        self.columns = manifest.tensors[EMBEDDING_SCALE].shape[0]
         self._layout = manifest.matrices.get(table)
         self._codes = byte_codes(self._layout.bits if self._layout else 8)
 
     def rows(self, tokens: Sequence[int]) -> np.ndarray:
-        """The first layer's input, (tokens, hidden) in float32."""
+        """(tokens, hidden) in float32."""
         self._bundle.check(WEIGHTS, os.fstat(self._file.fileno()))  # a mapped file that was cut short would crash
         parts = {suffix: table.take(tokens, 0) for suffix, table in self._parts.items()}
         if self._layout is None:
-            return parts[""] * self._scale
+            return parts[""]
         scales = parts[".scales"].astype(np.float32)
         values = self._codes.take(parts[".codes"], 0).reshape(*scales.shape, -1)
         if ".zeros" in parts:
@@ -61,4 +62,14 @@ class Embedding:
         else:
             values -= 2 ** (self._layout.bits - 1)
         values *= scales[..., None]
-        return values.reshape(len(tokens), -1)[:, : len(self._scale)] * self._scale
+        return values.reshape(len(tokens), -1)[:, : self.columns]
+
+
+class Embedding(Table):
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle, embedding_name(bundle.manifest.tensors))
+        self._scale = np.array(bundle.tensor(EMBEDDING_SCALE))
+
+    def rows(self, tokens: Sequence[int]) -> np.ndarray:
+        """The first layer's input."""
+        return super().rows(tokens) * self._scale

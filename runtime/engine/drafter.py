@@ -1,11 +1,19 @@
 """Guesses the next tokens with the model's draft layer."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Call, Runner
 from runtime.engine.scores import finite
 from runtime.engine.sequence import Sequence
+from runtime.engine.shortlist import Shortlist
+
+Leaning = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""What the sampler would make of some tokens' ids and logits."""
+_CONTENDERS = 16
 
 
 class Drafter:
@@ -13,23 +21,37 @@ class Drafter:
 
     def __init__(self, runner: Runner, sequence: Sequence) -> None:
         self.runner, self.sequence = runner, sequence
+        self._shortlist = Shortlist(runner.device.bundle) if runner.program.graph("shortlist") else None
         self._slot = 0
         self._row, self._other_row = "guess.0", "guess.1"
         """The layer's latest output, and where the next goes: a graph cannot write what it reads."""
 
+    def start(self) -> None:
+        """Before a reply, whose guesses must depend on its own text alone."""
+        if self._shortlist:
+            self._shortlist.clear()
+            self._shortlist.note(self.sequence.keys)
+
     def follow(self, call: Call, token: int) -> None:
         """Shows the layer what was committed of `call`, and the `token` that comes after."""
         self._slot, self._row, self._other_row = call.inputs.slot, "guess.0", "guess.1"
-        self._run([*self.sequence.keys[self._slot + 1 :], token], call.width, call.hidden)
+        self._run(tokens := [*self.sequence.keys[self._slot + 1 :], token], call.width, call.hidden)
+        if call.width > VERIFY_WIDTH and self.runner.program.padded:  # that graph has only filled the caches
+            self._slot -= 1
+            self._run([token], 1, {"hidden": "last"})
+        if self._shortlist:
+            self._shortlist.note(tokens)
 
-    def guess(self) -> tuple[int, float]:
+    def guess(self, leaning: Leaning = lambda _, logits: logits) -> tuple[int, float]:
         """The layer's choice for the token after those it has seen, and about how likely it finds it."""
-        if self.runner.program.graph("guess"):
-            buffers = self.runner.graphs.run("guess", 1, routes={"hidden": self._row})
-            token, chance = finite(self.runner.device.read(buffers["best"]))[0]
-            return int(token), float(chance)
-        ids, logits = self.runner.head(1, {"hidden": self._row})[0].best(16)
-        return int(ids[0]), float(1 / np.exp(logits - logits[0]).sum())
+        routes = {"hidden": self._row}
+        if self._shortlist:
+            row = self.runner.device.read(self.runner.graphs.run("shortlist", 1, routes=routes)["shortlist"])
+            ids, logits = self._shortlist.best(finite(row[0]), _CONTENDERS)
+        else:
+            ids, logits = self.runner.head(1, routes)[0].best(_CONTENDERS)
+        logits = leaning(ids, logits)
+        return int(ids[logits.argmax()]), float(1 / np.exp(logits - logits.max()).sum())
 
     def follow_guess(self, token: int) -> None:
         self._row, self._other_row = self._other_row, self._row

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -20,7 +21,8 @@ LONGEST_CALL = 0.6
 """In seconds, from an empty state. It leaves room for attention to slow a call down threefold."""
 SHORT_PROMPT = 64
 """The one width for prompts that is used beside the widest. On DirectML each costs a compilation, and its memory."""
-_GUESSES = 4
+_GUESSES = 11
+_CPU_WIDTHS = 1, 2, 3, 4, VERIFY_WIDTH
 
 
 class Costs(Record):
@@ -29,7 +31,7 @@ class Costs(Record):
     calls: dict[int, float] = {1: 1.0, VERIFY_WIDTH: 4.0}
     """Of verifying that many tokens."""
     guess: float = 0.2
-    """Of the draft layer and the head."""
+    """Of one guess of the draft layer."""
     leap: float = 1.0
     """Of a token in a leap."""
 
@@ -75,17 +77,23 @@ def measure_costs(runner: Runner, sequence: Sequence) -> Costs:
             scores.best(1)
         call.commit(max(1, width - 1))
 
-    def guesses(drafter: Drafter) -> None:
+    def guess_seconds() -> float:
+        drafter = Drafter(runner, sequence)
+        runner.rewind(sequence, 0)
         drafter.follow(runner.read(sequence, [0]), 0)
-        for _ in range(_GUESSES):
+        times = []
+        for _ in range(_GUESSES):  # the first ones compile and record
+            began = perf_counter()
             drafter.follow_guess(drafter.guess()[0])
+            times.append(perf_counter() - began)
+        return median(times)
 
     program, time = runner.program, partial(_least_time, runner, sequence)
-    widths = [width for width in runner.widths if width <= VERIFY_WIDTH] if program.padded else [1, 2, 4, VERIFY_WIDTH]
+    widths = [width for width in (runner.widths if program.padded else _CPU_WIDTHS) if width <= VERIFY_WIDTH]
     seconds = {width: time(partial(step, width)) for width in widths}
     costs = Costs(calls={width: max(1, each / seconds[1]) for width, each in seconds.items()}).model_dump()
     if program.graph("draft"):
-        costs["guess"] = max(0, time(partial(guesses, Drafter(runner, sequence))) / seconds[1] - 1) / _GUESSES
+        costs["guess"] = guess_seconds() / seconds[1]
     if runner.leaps:
         costs["leap"] = min(1, time(lambda: leap(runner, sequence, 0, STEPS // 2, {})) / (STEPS // 2) / seconds[1])
     return Costs(**costs)

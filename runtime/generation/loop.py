@@ -43,7 +43,7 @@ def decode(
     """Yields what follows the prompt's last `call`, without end. No guess reaches past the length `end`."""
     sequence, start = call.sequence, len(call.sequence)
     if speculator:
-        speculator.start(sequence.keys, runner.leaps and sampler.predictable)
+        speculator.start(sequence.keys, runner.leaps and sampler.predictable, sampler.leaning)
     scores = call.scores()
     picks: Iterable[Pick] = [Pick(sampler.pick(scores), scores)]
     while True:

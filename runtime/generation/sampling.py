@@ -173,6 +173,10 @@ class Sampler:
             "present": np.array([*dict.fromkeys(reversed(self._reply))] if settings.presence_penalty else []),
         }
 
+    def leaning(self, ids: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """Some tokens' logits after the penalties, for a guess at what will be picked."""
+        return self._processed(ids, logits)
+
     def distribution(self, scores: Scores) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may come next, with weights in proportion to their probabilities."""
         settings = self.sampling

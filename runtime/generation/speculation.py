@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runtime.bundle.ports import VERIFY_WIDTH
-from runtime.engine.drafter import Drafter
+from runtime.engine.drafter import Drafter, Leaning
 from runtime.engine.pace import Costs
 from runtime.engine.runner import Call, Runner
 
@@ -12,6 +12,8 @@ _MIN_GAIN, _MIN_CHANCE = 0.1, 0.1
 _START_CREDIT, _MAX_CREDIT = 3.0, 8.0
 _GOOD_DRAFT = 0.8
 """The share of right guesses with which a draft layer must pay, to be tried at all."""
+_TRUST = {"draft": 0.9, "redraft": 0.55}
+"""In the draft layer's confidence, at first. It is less where the layer has read a guess of its own."""
 _Kind = tuple[str, int]
 
 
@@ -29,11 +31,10 @@ class Speculator:
 
     def __init__(self, runner: Runner, drafter: Drafter | None, costs: Costs) -> None:
         self.runner, self.drafter, self._costs = runner, drafter, costs
-        self.start([], leaps=False)
 
-    def start(self, prompt: Sequence[int], leaps: bool) -> None:
-        """If the reply `leaps` where nothing is guessed, that is what guesses must beat."""
-        self._unit = self._costs.leap if leaps else 1
+    def start(self, prompt: Sequence[int], leaps: bool, leaning: Leaning) -> None:
+        """Comes before each reply. If it `leaps` where nothing is guessed, that is what guesses must beat."""
+        self._unit, self._leaning = self._costs.leap if leaps else 1, leaning
         self._text = "".join(map(chr, prompt))
         """The tokens as characters, for `str.rfind`."""
         self._records: dict[_Kind, tuple[float, float]] = {}
@@ -43,6 +44,8 @@ class Speculator:
             sum(_GOOD_DRAFT**depth for depth in range(guesses + 1)) > self._cost(guesses) + guesses * self._guess_cost
             for guesses in range(1, VERIFY_WIDTH)
         )
+        if self.drafter and self.drafting:
+            self.drafter.start()
 
     def propose(self, call: Call, new: Sequence[int], limit: int) -> list[int]:
         """Up to `limit` guesses at what follows the `new` tokens, which `call` gave."""
@@ -91,11 +94,11 @@ class Speculator:
     def _draft(self, drafter: Drafter, limit: int) -> tuple[list[int], list[_Kind]]:
         tokens, kinds, chance = list[int](), list[_Kind](), 1.0
         while True:
-            token, confidence = drafter.guess()
+            token, confidence = drafter.guess(self._leaning)
             if not confidence > 0:
                 return tokens, kinds
             tokens.append(token)
-            kinds.append(("draft", min(int(8 * confidence), 7)))
+            kinds.append(("redraft" if kinds else "draft", min(int(8 * confidence), 7)))
             chance *= self._chance(kinds[-1])
             if len(tokens) == limit or chance < 0.5:
                 return tokens, kinds
@@ -103,8 +106,12 @@ class Speculator:
 
     def _record(self, kind: _Kind) -> tuple[float, float]:
         """How often guesses of a kind were right and tried. It starts as four made-up tries."""
-        level = kind[1] + (kind[0] == "draft")
-        return self._records.get(kind, (4 * (level / 9 if level <= 8 else 1 - 0.5 / level), 4.0))
+        name, level = kind
+        if name == "match":
+            chance = level / 9 if level <= 8 else 1 - 0.5 / level
+        else:
+            chance = _TRUST[name] * (level + 0.5) / 8
+        return self._records.get(kind, (4 * chance, 4.0))
 
     def _chance(self, kind: _Kind) -> float:
         right, tried = self._record(kind)

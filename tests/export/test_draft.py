@@ -1,5 +1,6 @@
 """The draft layer's guesses, against multi-token prediction as published and assembled from transformers' modules."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -8,11 +9,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
+from export.build import build
+from export.graphs.targets import TARGETS
+from runtime.engine import shortlist
 from runtime.engine.drafter import Drafter
 from tests.checkpoints import qwen, save_random
 from tests.programs import open_program, random_tokens
 
-TOKENS = random_tokens(25)
+TOKENS, COMMON = random_tokens(25), 100
 
 
 class Prediction(torch.nn.Module):
@@ -64,3 +68,44 @@ def test_the_guesses_are_those_of_the_published_formula(drafting, make_bundle, p
     logits = expected[:, : decoder.runner.device.bundle.manifest.vocabulary]
     assert len(set(guesses)) > 10
     torch.testing.assert_close(logits[range(len(logits)), guesses], logits.amax(1), atol=0.02, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def few_common(drafting, tmp_path_factory):
+    """A bundle whose graph for guesses scores 100 tokens, and on DirectML in slabs."""
+    folder = tmp_path_factory.mktemp("few") / "bundle"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("export.graphs.programs.COMMON_TOKENS", COMMON)
+        patch.setitem(TARGETS, "dml", replace(TARGETS["dml"], slab=40 * 64))
+        build(drafting[0], folder, quant="none", check=False)
+    return folder
+
+
+@pytest.mark.parametrize("program", ["cpu", "dml", "webgpu"])
+@pytest.mark.parametrize("room", [512, 3])
+def test_a_guess_is_the_best_of_the_common_tokens_and_the_latest_rare_ones(
+    drafting, few_common, program, room, monkeypatch
+):
+    monkeypatch.setattr(shortlist, "COMMON_TOKENS", COMMON)
+    monkeypatch.setattr(shortlist, "RARE_TOKENS", room)
+    decoder, rare_guesses = open_program(few_common, program, provider="cpu"), 0
+    drafter = Drafter(decoder.runner, decoder.sequence)
+    for end in range(1, len(TOKENS) - 1):
+        drafter.follow(decoder.runner.read(decoder.sequence, [TOKENS[end - 1]]), TOKENS[end])
+        rare = [token for token in TOKENS[1 : end + 1] if token >= COMMON][-room:]
+        allowed, logits = [*range(COMMON), *rare], drafting[1][end - 1]
+        assert (guess := drafter.guess()[0]) in allowed
+        assert logits[guess] > logits[allowed].max() - 0.02
+        rare_guesses += drafter.guess(lambda ids, found: found + 99 * (ids >= COMMON))[0] in rare
+    assert rare_guesses > 15
+
+
+@pytest.mark.parametrize("program", ["cpu", "dml", "webgpu"])
+def test_a_guess_after_a_whole_prompt_is_the_same(drafting, make_bundle, program):
+    decoder = open_program(make_bundle(drafting[0], "none"), program, provider="cpu")
+    drafter = Drafter(decoder.runner, decoder.sequence)
+    for length in range(17, len(TOKENS) - 1):
+        decoder.runner.rewind(decoder.sequence, 0)
+        drafter.follow(decoder.runner.read(decoder.sequence, TOKENS[:length]), TOKENS[length])
+        logits = drafting[1][length - 1, : decoder.runner.device.bundle.manifest.vocabulary]
+        assert logits[drafter.guess()[0]] > logits.max() - 0.02

@@ -2,8 +2,9 @@
 
 import pytest
 
+from export.build import build
 from runtime import Model
-from runtime.bundle import Bundle
+from runtime.engine.drafter import Drafter
 from runtime.text.prompt import Tokenizer
 from tests.checkpoints import mean_kl
 from tests.programs import model_on, open_program
@@ -30,14 +31,18 @@ def test_the_tiny_checkpoint_recalls_a_code_with_the_logits_of_the_cpu(tiny, tin
     assert mean_kl(Model.load(tiny_bundle, "cpu").logits(tokens), tiny.logits(tokens)) < 2e-3
 
 
-def test_the_draft_layer_guesses_as_on_the_cpu(best, tiny_bundle):
-    tokens, guesses = Tokenizer.open(Bundle.open(tiny_bundle)).encode("Violin: bowed stringed instrument that is"), []
-    for decoder in (open_program(tiny_bundle, name, 32, speculate=True) for name in ("cpu", best)):
-        decoder.drafter.follow(decoder.runner.read(decoder.sequence, tokens[:6]), tokens[6])
-        guesses.append([decoder.drafter.guess()[0]])
+def test_the_draft_layer_guesses_as_on_the_cpu(best, tiny_checkpoint, tmp_path, monkeypatch):
+    for module in ("export.graphs.programs", "runtime.engine.shortlist"):
+        monkeypatch.setattr(f"{module}.COMMON_TOKENS", 2000)
+    bundle = build(tiny_checkpoint, tmp_path / "bundle", quant="rtn", check=False)
+    tokens, guesses = Tokenizer.open(bundle).encode("Violin: bowed stringed instrument that is small. " * 2)[:18], []
+    for decoder in (open_program(bundle.folder, name, 64) for name in ("cpu", best)):
+        drafter = Drafter(decoder.runner, decoder.sequence)
+        drafter.follow(decoder.runner.read(decoder.sequence, tokens[:-1]), tokens[-1])
+        guesses.append([drafter.guess()[0]])
         for _ in range(3):
-            decoder.drafter.follow_guess(guesses[-1][-1])
-            guesses[-1].append(decoder.drafter.guess()[0])
+            drafter.follow_guess(guesses[-1][-1])
+            guesses[-1].append(drafter.guess()[0])
     assert guesses[0] == guesses[1]
 
 

@@ -66,7 +66,7 @@ def _leaves(t: Tracer, experts: Experts, x: str, tokens: str, bounds: str) -> li
     stacks = experts.up.weight, experts.down.weight
     names = [t.name(p.codes).removesuffix(".codes") if (p := t.packed(stack)) else t.name(stack) for stack in stacks]
     firsts = {
-        name: stored.model_copy(update={"shape": (stored.shape[0] // experts.count, *stored.shape[1:])})
+        name: stored.rows(0, stored.shape[0] // experts.count)
         for name, stored in t.tensors.items()
         if name.startswith(tuple(names))
     }

@@ -15,17 +15,18 @@ def simulate(text, prompt, row_cost, draft_accuracy=None, leap_cost=None):
     """The time of writing the rest of `text`, in plain steps a token. A guess of the draft layer costs 0.2."""
     random, clock, ahead = np.random.default_rng(0), SimpleNamespace(now=0.0), []
 
-    def guess():
+    def guess(leaning):
         clock.now += 0.2
         ahead.append(text[min(at + len(ahead), len(text) - 1)] + (random.random() > draft_accuracy))
         return ahead[-1], 0.6
 
     drafter = SimpleNamespace(follow=lambda call, token: ahead.clear(), follow_guess=lambda token: None, guess=guess)
+    drafter.start = ahead.clear
     costs = Costs(calls={1: 1, 16: 1 + 15 * row_cost}, guess=0.2, leap=leap_cost or 1)
     speculator = Speculator(SimpleNamespace(width_for=int), drafter if draft_accuracy else None, costs)
     for reply in range(prompt, len(text), 200):
         at, new, end = reply + 1, [text[reply]], min(reply + 200, len(text))
-        speculator.start(text[:reply], leap_cost is not None)
+        speculator.start(text[:reply], leap_cost is not None, None)
         while at < end:
             guesses = speculator.propose(None, new, end - at - 1)
             if leap_cost and not guesses and not speculator.drafting:

@@ -35,7 +35,6 @@ _DML = Target(
     experts=gathered,
     slab=SLAB,
     candidates=lambda logits, vocabulary, k: logits.float()[:, :vocabulary].topk(k),
-    guess_graph=True,
     own_graphs={("transfer", None): _transfer_graph},
     rewrites=(rewrites.write_states_early, rewrites.gather_partial_views, rewrites.bias_activated_products),
     faults=rules.faults,

@@ -42,7 +42,7 @@ def _in_slabs(t: Tracer, x: Tensor, weight: Tensor, slab: int) -> Tensor:
 
 def packed_product(t: Tracer, x: Tensor, matrix: Packed) -> Tensor:
     """x (tokens, columns) times the transpose of a quantized (rows, columns) matrix."""
-    if matrix.layout.bits == 2 and not t.target.two_bits:
+    if matrix.layout.bits == 2 and t.target.two_bits is None:
         matrix = _widened(t, matrix)
     (rows, blocks), layout, dtype = matrix.scales.shape, matrix.layout, t.target.products
     columns = blocks * layout.block

@@ -36,6 +36,7 @@ def write_programs(
 ) -> dict[str, Program]:
     """Equal graphs share one file. Fails if a provider that every bundle has would not run one of its own whole."""
     parts = {part: definition.load(part, "meta") for part in definition.parts}
+    ternary = any(matrix.bits == 2 for matrix in matrices.values())
     files: dict[bytes, str] = {}
     programs: dict[str, Program] = {}
     for name, target in TARGETS.items():
@@ -59,7 +60,7 @@ def write_programs(
         used = {port.name for graph in graphs.values() for port in (*graph.graph.input, *graph.graph.output)}
         programs[name] = Program(
             provider=target.provider,
-            onnxruntime=target.onnxruntime,
+            onnxruntime=max(target.onnxruntime, (ternary and target.two_bits) or ()),
             padded=target.padded,
             widths=target.widths,
             speculates=target.speculates,

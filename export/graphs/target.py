@@ -39,8 +39,8 @@ class Target:
     """The type of quantized matrix products and of attention caches."""
     feed: torch.dtype = torch.float32
     int8_activations: bool = False
-    two_bits: bool = False
-    """Whether it has a fast kernel for 2-bit weights. The others get them widened to 4 bits at load."""
+    two_bits: tuple[int, ...] | None = None
+    """The ONNX Runtime from which it has a fast kernel for 2-bit weights. None widens them to 4 bits at load."""
     slab: int | None = None
     """The most weights in one product. A larger matrix is multiplied in runs of rows, one after another."""
 

@@ -10,6 +10,7 @@ from export.families import define
 from quantize.errors import QuantizationError
 from quantize.formats import QuantizedMatrix
 from quantize.ternary import store_ternary, ternary_linears
+from runtime.bundle import Bundle
 from tests.checkpoints import mean_kl
 from tests.families import checkpoint_of, reference, torch_logits
 from tests.programs import logits_in_calls, open_program, random_tokens
@@ -50,6 +51,14 @@ def test_the_two_bit_kernel_and_widened_weights_compute_the_same(program, make_b
     bundle = make_bundle(checkpoint, "rtn")
     found = logits_in_calls(open_program(bundle, program), TOKENS, [190, *[1] * 10])
     assert mean_kl(torch_logits(checkpoint, TOKENS, bundle), found) < 2e-3
+
+
+def test_two_bits_reach_only_the_kernels_that_are_fast_on_any_processor(make_bundle, tmp_path_factory):
+    programs = Bundle.open(make_bundle(checkpoint_of("bitnet", tmp_path_factory), "rtn")).manifest.programs
+    widened = {
+        name for name, each in programs.items() if any(getattr(p, "form", "") == "widened" for p in each.ports.values())
+    }
+    assert (widened, programs["cpu-fused"].onnxruntime) == ({"dml", "dml-plain"}, (1, 29))
 
 
 @pytest.mark.parametrize("edition", EDITIONS)

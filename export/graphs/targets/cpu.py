@@ -76,7 +76,7 @@ TARGETS = {
         _CPU,
         onnxruntime=(1, 25, 1),
         widths=(256,),
-        two_bits=True,
+        two_bits=(1, 29),  # before that only with AVX-512, and 200 times slower without
         lowerings=_LOWERINGS | {"deltaport::scan": kernels.scan},
     ),
     "cpu": _CPU,

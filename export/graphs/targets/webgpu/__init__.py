@@ -44,6 +44,7 @@ _PORTABLE = Target(
     "webgpu",
     widths=(1, 2, 3, 16, 64, 256, 512),  # `MatMulNBits` takes a kernel for prompts from 4 rows on
     products=torch.float16,
+    two_bits=(),
     lowerings=lowerings.PORTABLE,
     stream=lowerings.half_stream,
     experts=gathered,

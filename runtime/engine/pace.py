@@ -61,7 +61,8 @@ def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
         widest = safe[-1]
     if widest > SHORT_PROMPT and SHORT_PROMPT in widths and SHORT_PROMPT not in seconds:
         seconds[SHORT_PROMPT] = time_call(runner, sequence, SHORT_PROMPT)
-    seconds[1] = min(seconds[1], time_call(runner, sequence, 1))  # at first the driver was still busy with the upload
+    for width in (width for width in seconds if width < VERIFY_WIDTH):  # at first the driver was busy with the upload
+        seconds[width] = min(seconds[width], time_call(runner, sequence, width))
     return dict(sorted(seconds.items()))
 
 

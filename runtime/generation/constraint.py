@@ -36,7 +36,7 @@ class Constraint:
         self._matcher, self._landmarks = matcher, landmarks
         self.forced: list[int] = []
         """The tokens that must come next."""
-        self._unhindered = STEPS
+        self._unhindered = self._patience = STEPS
         self._number = b""
         """The numerals that the text ends with."""
         self._look_ahead()
@@ -44,7 +44,7 @@ class Constraint:
     @property
     def loose(self) -> bool:
         """Whether the text has been free for a while, and so is likely to stay free."""
-        return self._unhindered >= STEPS
+        return self._unhindered >= self._patience
 
     @property
     def tight(self) -> bool:
@@ -61,6 +61,10 @@ class Constraint:
         if token not in self._landmarks.stop:
             self._matcher.consume_token(token)
             self._look_ahead()
+
+    def distrust(self) -> None:
+        """After a leap that the grammar cut short, which wastes what a hundred tokens in leaps gain."""
+        self._patience = 4 * max(self._patience, self._unhindered)
 
     def mask(self) -> np.ndarray:
         """For each token, whether it may come next."""

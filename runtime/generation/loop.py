@@ -96,6 +96,8 @@ def run_ahead(
     """Like `count` steps without guesses. The device draws each token too, and goes on without waiting for ours."""
     call = leap(runner, sequence, token, count, sampler.plan(count))
     picks = _verify(call, sampler, stop)
+    if sampler.constraint and len(picks) < count:
+        sampler.constraint.distrust()
     call.commit(count if picks[-1].token in stop else len(picks))  # after a stop, only a later prompt needs the state
     return call, picks
 

@@ -38,6 +38,16 @@ class Buffer:
     dtype: str
 
 
+class _FixedBinding(ort.IOBinding):
+    """Before each replay, ONNX Runtime 1.30 checks in Python that no buffer was rebound, which takes 1 ms at 4B."""
+
+    def _validate_capture_bindings(self) -> None:
+        pass
+
+    def _capture_signature(self) -> None:
+        pass
+
+
 class Device(ABC):
     """Finding a device starts nothing on it. The constructor raises `DeltaportError` if there is none."""
 
@@ -95,7 +105,7 @@ class Device(ABC):
         self, session: ort.InferenceSession, tokens: int, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
     ) -> Callable[[], None]:
         """A call on fixed buffers."""
-        binding, options = session.io_binding(), ort.RunOptions()
+        binding, options = _FixedBinding(session), ort.RunOptions()
         for name, buffer in inputs.items():
             binding.bind_ortvalue_input(name, buffer.value)
         for name, buffer in outputs.items():

@@ -147,3 +147,12 @@ def test_smollm_keeps_to_each_schema(make_bundle, smollm_checkpoint):
             jsonschema.validate(json.loads(reply.text), schema)
             ended += 1
     assert ended > 2
+
+
+def test_leaps_that_the_grammar_cuts_short_grow_rare(random_bundle, monkeypatch):
+    """Random weights keep offering tokens that no string can hold."""
+    model = model_with(random_bundle, open_program(random_bundle, "webgpu", 512, provider="cpu", fast=True))
+    plans, plan = [], Sampler.plan
+    monkeypatch.setattr(Sampler, "plan", lambda sampler, count: plans.append(count) or plan(sampler, count))
+    (reply := model.chat(HI, response_format=formatted(pattern("^[ -~]{200}$")), top_k=20, seed=0)).read()
+    assert (reply.finish, 0 < len(plans) <= 3) == ("stop", True)

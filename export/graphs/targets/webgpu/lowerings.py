@@ -146,8 +146,10 @@ def _scatter(t: Tracer, x: Tensor, axis: int, indices: Tensor, updates: Tensor) 
 
 
 def _short_conv(t: Tracer, x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None) -> Any:
-    """Written out, because `Conv` would transpose the input, the weight and the result in every call."""
+    """Written out for a few tokens, because `Conv` needs its input and its result transposed."""
     (tokens, channels), size = x.shape, len(window)
+    if tokens > VERIFY_WIDTH:
+        return NotImplemented
     if (taps := t.loaded_as(weight, Spec((size + 1, channels), weight.dtype), "transposed")) is None:
         return NotImplemented
     joined = torch.cat([window[None], x[None]], 1).squeeze(0)

@@ -106,12 +106,7 @@ class Speculator:
 
     def _record(self, kind: _Kind) -> tuple[float, float]:
         """How often guesses of a kind were right and tried. It starts as four made-up tries."""
-        name, level = kind
-        if name == "match":
-            chance = level / 9 if level <= 8 else 1 - 0.5 / level
-        else:
-            chance = _TRUST[name] * (level + 0.5) / 8
-        return self._records.get(kind, (4 * chance, 4.0))
+        return self._records.get(kind, (4 * _first_chance(*kind), 4.0))
 
     def _chance(self, kind: _Kind) -> float:
         right, tried = self._record(kind)
@@ -127,6 +122,12 @@ class Speculator:
             if (gain := expected - self._cost(length)) > best[1]:
                 best = length, gain
         return best
+
+
+def _first_chance(name: str, level: int) -> float:
+    if name in _TRUST:
+        return _TRUST[name] * (level + 0.5) / 8
+    return level / 9 if level <= 8 else 1 - 0.5 / level
 
 
 def _level(matched: int) -> int:

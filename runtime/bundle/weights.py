@@ -11,6 +11,8 @@ from runtime.bundle.manifest import WEIGHTS
 from runtime.bundle.ports import Weight
 
 OUTPUT, EMBEDDING, EMBEDDING_SCALE = "output.weight", "embedding.weight", "head.embedding_scale"
+_SMALL_ARRAY = 2**16
+"""Windows takes fresh pages for each array of many more values, which is slower than filling it."""
 
 
 def byte_codes(bits: int) -> np.ndarray:
@@ -49,9 +51,15 @@ class Table:
         self._layout = manifest.matrices.get(table)
         self._codes = byte_codes(self._layout.bits if self._layout else 8)
 
-    def rows(self, tokens: Sequence[int]) -> np.ndarray:
-        """(tokens, hidden) in float32."""
+    def fill(self, target: np.ndarray, tokens: Sequence[int], scale: np.ndarray | float = 1.0) -> None:
+        """Writes the tokens' rows, times `scale`, into the first rows of `target`."""
         self._bundle.check(WEIGHTS, os.fstat(self._file.fileno()))  # a mapped file that was cut short would crash
+        step = max(1, _SMALL_ARRAY // self.columns)
+        for start in range(0, len(tokens), step):
+            some = tokens[start : start + step]
+            np.multiply(self._rows(some), scale, out=target[start : start + len(some)])
+
+    def _rows(self, tokens: Sequence[int]) -> np.ndarray:
         parts = {suffix: table.take(tokens, 0) for suffix, table in self._parts.items()}
         if self._layout is None:
             return parts[""]
@@ -63,13 +71,3 @@ class Table:
             values -= 2 ** (self._layout.bits - 1)
         values *= scales[..., None]
         return values.reshape(len(tokens), -1)[:, : self.columns]
-
-
-class Embedding(Table):
-    def __init__(self, bundle: Bundle) -> None:
-        super().__init__(bundle, embedding_name(bundle.manifest.tensors))
-        self._scale = np.array(bundle.tensor(EMBEDDING_SCALE))
-
-    def rows(self, tokens: Sequence[int]) -> np.ndarray:
-        """The first layer's input."""
-        return super().rows(tokens) * self._scale

@@ -91,7 +91,8 @@ def measure_costs(runner: Runner, sequence: Sequence) -> Costs:
 
     program, time = runner.program, partial(_least_time, runner, sequence)
     widths = [width for width in (runner.widths if program.padded else _CPU_WIDTHS) if width <= VERIFY_WIDTH]
-    seconds = {width: time(partial(step, width)) for width in widths}
+    rounds = [{width: time(partial(step, width)) for width in widths} for _ in range(2)]  # a driver can stall for long
+    seconds = {width: min(each[width] for each in rounds) for width in widths}
     costs = Costs(calls={width: max(1, each / seconds[1]) for width, each in seconds.items()}).model_dump()
     if program.graph("draft"):
         costs["guess"] = guess_seconds() / seconds[1]

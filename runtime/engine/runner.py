@@ -10,7 +10,7 @@ import numpy as np
 
 from runtime.bundle import Program
 from runtime.bundle.ports import VERIFY_WIDTH, Feed
-from runtime.bundle.weights import Embedding
+from runtime.bundle.weights import EMBEDDING_SCALE, Table, embedding_name
 from runtime.engine.graphs import Graphs, Inputs, digits
 from runtime.engine.scores import Scores, finite
 from runtime.engine.sequence import Sequence
@@ -74,7 +74,9 @@ class Runner:
         self.device, self.program = device, program
         self.seconds = seconds or {width: _UNTIMED_OVERHEAD + width for width in program.widths}
         self.graphs = Graphs(device, program)
-        self._embedding, self._vocabulary = Embedding(device.bundle), device.bundle.manifest.vocabulary
+        bundle = device.bundle
+        self._embedding = Table(bundle, embedding_name(bundle.manifest.tensors))
+        self._embedding_scale, self._vocabulary = np.array(bundle.tensor(EMBEDDING_SCALE)), bundle.manifest.vocabulary
         self._overwrites = all(state.in_place for state in program.states.values())
         """Whether a single token, which is never taken back, stays on its side. That spares the CPU a copy."""
         self._feed = next(port for port in program.ports.values() if isinstance(port, Feed))
@@ -152,9 +154,14 @@ class Runner:
             ids = np.column_stack([np.take(inputs.keys, rows), tail, np.full(width, len(inputs))])
             self.graphs.run("embed", width, uploads={"ids": ids})
             return {}
-        embeddings = self._embedding.rows(inputs.keys) if inputs.embeddings is None else inputs.embeddings
-        padded = embeddings if len(inputs) == width else embeddings[rows]
-        return {"feed": np.concatenate([padded, tail], 1, dtype=np.float32), "count": np.array([len(inputs)], np.int32)}
+        feed = np.empty((width, self._embedding.columns + tail.shape[1]), np.float32)
+        embeddings, feed[:, self._embedding.columns :] = feed[:, : self._embedding.columns], tail
+        if inputs.embeddings is None:
+            self._embedding.fill(embeddings, inputs.keys, self._embedding_scale)
+        else:
+            embeddings[: len(inputs)] = inputs.embeddings
+        embeddings[len(inputs) :] = embeddings[len(inputs) - 1]
+        return {"feed": feed, "count": np.array([len(inputs)], np.int32)}
 
     def head(self, width: int, routes: dict[str, str], candidates: bool = True) -> list[Scores]:
         buffers = self.graphs.run("head", width, routes=routes)

@@ -28,7 +28,8 @@ class Shortlist:
         rare = [token for token in dict.fromkeys(tokens) if COMMON_TOKENS <= token < self._vocabulary]
         if new := [token for token in rare[-RARE_TOKENS:] if token not in self._ids[: self._noted]]:
             places = (self._noted + np.arange(len(new))) % RARE_TOKENS
-            self._ids[places], self._rows[places] = new, self._table.rows(new)
+            self._table.fill(rows := self._rows[places], new)
+            self._ids[places], self._rows[places] = new, rows
             self._noted += len(new)
 
     def best(self, row: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -38,11 +38,11 @@ def _numbers_graph(count: int) -> onnx.ModelProto:
 
 _OWN_GRAPHS: dict[Key, Callable[[], onnx.ModelProto]] = {
     ("anchor", None): _anchor_graph,
-    **{("numbers", count): partial(_numbers_graph, count) for count in (1, 6, 12, 18)},  # a `count`, and narrow `ids`
+    **{("numbers", count): partial(_numbers_graph, count) for count in (1, 6, 18)},  # a `count`, and narrow `ids`
 }
 _PORTABLE = Target(
     "webgpu",
-    widths=(1, 2, 3, 16, 64, 256, 512),  # `MatMulNBits` takes a kernel for prompts from 4 rows on
+    widths=(1, 3, 16, 64, 256, 512),  # `MatMulNBits` takes a kernel for prompts from 4 rows on
     products=torch.float16,
     two_bits=(),
     lowerings=lowerings.PORTABLE,

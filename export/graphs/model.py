@@ -14,7 +14,7 @@ from export.definition import Definition
 from export.graphs import lookahead
 from export.graphs.lengths import TOKENS
 from export.graphs.step import TracedStep
-from export.graphs.target import Target
+from export.graphs.target import Key, Target
 from export.graphs.tracer import Tracer
 from runtime.bundle import StoredMatrix, StoredTensor
 from runtime.bundle.plan import plan_layout
@@ -36,6 +36,16 @@ class TracedModel:
     @property
     def states(self) -> dict[str, State]:
         return {name: port for name, port in self.ports.items() if isinstance(port, State)}
+
+    def bodies(self, widest: int) -> Iterator[tuple[Key, onnx.ModelProto]]:
+        """The target's graphs that read up to `widest` tokens, and those that commit them."""
+        target = self.target
+        for width in [width for width in target.widths if width <= widest] if target.padded else [None]:
+            verifies = target.speculates and (width is None or 1 < width <= VERIFY_WIDTH)
+            body, commit = self.body(width or TOKENS, verifies)
+            yield ("body", width), body
+            if commit:
+                yield ("commit", width), commit
 
     def body(self, width: int, verifies: bool) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
         """The graph that reads `width` tokens.

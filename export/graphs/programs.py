@@ -15,7 +15,7 @@ from export.graphs.model import TracedModel
 from export.graphs.target import Key, Target
 from export.graphs.targets import TARGETS
 from runtime.bundle import Graph, Program, StoredMatrix, StoredTensor
-from runtime.bundle.ports import COMMON_TOKENS, VERIFY_WIDTH
+from runtime.bundle.ports import COMMON_TOKENS
 from runtime.errors import DeltaportError
 
 log = logging.getLogger(__name__)
@@ -82,13 +82,9 @@ def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.Mode
     if target.leaps:
         yield ("embed", None), model.embed()
         yield ("advance", None), model.advance(vocabulary)
-    for width in target.widths if target.padded else [None]:
-        verifies = target.speculates and (width is None or 1 < width <= VERIFY_WIDTH)
-        body, commit = model.body(width or TOKENS, verifies)
-        yield ("body", width), body
-        if commit:
-            yield ("commit", width), commit
-        if drafts:
+    yield from model.bodies(max(target.widths))
+    if drafts:
+        for width in target.widths if target.padded else [None]:
             yield ("draft", width), model.draft(width or TOKENS)
     if model.states:
         yield ("reset", None), model.reset()

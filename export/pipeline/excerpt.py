@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from export.definition import Definition
-from export.graphs.lengths import TOKENS
 from export.graphs.model import TracedModel
 from export.graphs.target import Target
 from export.graphs.targets import TARGETS
@@ -20,7 +19,6 @@ from export.ops.scan import CHUNK
 from export.pipeline.layout import OUTPUT, Layout, within
 from export.step import Step
 from runtime.bundle import Bundle, Graph, Program, StoredMatrix, StoredTensor
-from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Runner
 from runtime.providers.cpu import Cpu
@@ -102,19 +100,11 @@ def _in_float32(target: Target) -> Target:
 
 @torch.inference_mode()
 def _trace(model: TracedModel) -> Iterator[tuple[Graph, onnx.ModelProto]]:
-    target = model.target
-    traced = [(Graph(role="head", file="head.onnx"), model.head(model.definition.table_rows))]
-    for width in [width for width in target.widths if width <= CHUNK] if target.padded else [None]:
-        verifies = target.speculates and (width is None or 1 < width <= VERIFY_WIDTH)
-        body, commit = model.body(width or TOKENS, verifies)
-        traced.append((Graph(role="body", width=width, file=f"body-{width or 0}.onnx"), body))
-        if commit:
-            traced.append((Graph(role="commit", width=width, file=f"commit-{width or 0}.onnx"), commit))
-    for listed, graph in traced:
-        for rewrite in target.rewrites:
+    for (role, width), graph in [(("head", None), model.head(model.definition.table_rows)), *model.bodies(CHUNK)]:
+        for rewrite in model.target.rewrites:
             rewrite(graph)
         del graph.graph.value_info[:]
-        yield listed, graph
+        yield Graph.model_validate({"role": role, "width": width, "file": f"{role}-{width or 0}.onnx"}), graph
 
 
 class _Host(Cpu):

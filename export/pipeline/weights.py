@@ -53,8 +53,8 @@ def _plan(source: Source, settings: Settings, workspace: Workspace) -> tuple[Ten
 @torch.no_grad()
 def write_weights(source: Source, settings: Settings, workspace: Workspace) -> str:
     """Returns the key of the finished work."""
-    definition, shapes = source.definition, Shapes.of(source.definition)
     tokens, planner, estimate, device = _plan(source, settings, workspace)
+    definition, shapes = source.definition, planner.shapes
     log.info(f"Building {definition.checkpoint.name} with {settings.quant} on the {device.type}: {estimate}")
 
     described = _describe(settings, tokens, device)

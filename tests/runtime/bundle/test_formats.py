@@ -31,6 +31,14 @@ def test_each_program_gives_the_logits_of_its_build(version, program, on_its_pro
     assert self_test_error(DATA / f"bundle-v{version}", program, **options) < 0.05
 
 
+@pytest.mark.parametrize(("program", "provider"), [("dml", "cpu"), ("webgpu", "cpu"), ("webgpu", "webgpu")])
+def test_the_graphs_that_move_states_and_write_numbers_stay_right(program, provider, request):
+    """This sample has only narrow graphs, and its matrices in slabs."""
+    if provider != "cpu":
+        need_gpu(provider, request.config)
+    assert self_test_error(DATA / "bundle-v2-lean", program, provider=provider, fast=True) < 0.05
+
+
 @pytest.mark.parametrize("program", ["cpu-fused", "cpu", "dml"])
 def test_format_1_takes_guesses_back(program):
     decoder = open_program(DATA / "bundle-v1", program, provider="cpu")

@@ -102,14 +102,14 @@ class TracedModel:
     def draft(self, width: int) -> onnx.ModelProto:
         """Reads hidden states with the tokens that follow them, and gives the head's input for one token further.
 
-        A graph for prompts only fills the caches, which takes a fifth of the work.
+        A graph for prompts only fills the caches, which takes a third of the work.
         """
         head = self.parts["head"]
         with self._tracing() as tracer:
             step = TracedStep(tracer, width, self.definition.hidden, "draft.")
             hidden = self._hidden(tracer, width) * head.restore
             last = head.draft_norm(step.last_row(self.parts["draft"](hidden, step.embedded, step)))
-        fills = self.target.padded and width > VERIFY_WIDTH
+        fills = self.target.padded and width > VERIFY_WIDTH and step.after_all
         outputs = {} if fills else self._signals(tracer, last=last)
         return tracer.builder.cut(outputs | self._next(tracer, step.after_all))
 

@@ -48,12 +48,12 @@ class Call:
         """Whether `commit` can keep fewer tokens than the call read."""
         return self.runner.program.speculates and self.width <= VERIFY_WIDTH
 
-    def scores(self, candidates: bool = True) -> Scores:
-        """What follows the last token. Without `candidates`, nothing is read from the device yet."""
-        return self.runner.head(1, _LAST, candidates)[0]
+    def scores(self) -> Scores:
+        """What follows the last token."""
+        return self.runner.head(1, _LAST)[0]
 
     def all_scores(self, candidates: bool = True) -> list[Scores]:
-        """What follows each token."""
+        """What follows each token. Without a GPU's `candidates`, nothing is read from it yet."""
         return self.runner.head(self.width, self.hidden, candidates)[: len(self.inputs)]
 
     def commit(self, count: int) -> None:
@@ -165,9 +165,9 @@ class Runner:
 
     def head(self, width: int, routes: dict[str, str], candidates: bool = True) -> list[Scores]:
         buffers = self.graphs.run("head", width, routes=routes)
-        logits = cache(partial(self.device.read, buffers["logits"]))
-        chosen = buffers.get("candidates") if candidates else None
-        best = finite(self.device.read(chosen)) if chosen else [None] * width
+        chosen, rows = buffers.get("candidates"), partial(self.device.read, buffers["logits"])
+        best = finite(self.device.read(chosen)) if chosen and candidates else [None] * width
+        logits = cache(rows if candidates else lambda: finite(rows()))
         return [Scores(partial(lambda row: logits()[row], row), self._vocabulary, best[row]) for row in range(width)]
 
     def can_rewind(self, sequence: Sequence, length: int) -> bool:

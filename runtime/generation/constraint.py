@@ -49,7 +49,7 @@ class Constraint:
     @property
     def tight(self) -> bool:
         """Whether so few tokens may come next that a GPU's candidates would seldom hold enough of them."""
-        return self._unhindered == 0
+        return self._unhindered == 0 and not self.forced
 
     def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
         allowed = self.mask()[: len(logits)] if isinstance(ids, slice) else list(map(self._allows, ids.tolist()))

@@ -85,7 +85,7 @@ def step(
 def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler) -> tuple[Call, Iterator[Pick]]:
     """Reads a token and those that must follow it, and samples the next. Their logits are computed only on demand."""
     call = runner.read(sequence, tokens)
-    last, rows = call.scores(candidates=False), cache(partial(call.all_scores, candidates=False))
+    last, rows = call.scores(), cache(call.all_scores)
     skipped = [Scores(partial(lambda row: rows()[row].fetch(), row), last.vocabulary) for row in range(len(tokens) - 1)]
     return call, (Pick(sampler.pick(scores), scores) for scores in (*skipped, last))
 

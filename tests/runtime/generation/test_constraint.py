@@ -10,6 +10,7 @@ import transformers
 
 from export.tokenizer import byte_tokenizer
 from runtime import Model
+from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Runner
 from runtime.engine.scores import NotFinite, Scores
 from runtime.generation.sampling import Sampler, Sampling
@@ -156,3 +157,11 @@ def test_leaps_that_the_grammar_cuts_short_grow_rare(random_bundle, monkeypatch)
     monkeypatch.setattr(Sampler, "plan", lambda sampler, count: plans.append(count) or plan(sampler, count))
     (reply := model.chat(HI, response_format=formatted(pattern("^[ -~]{200}$")), top_k=20, seed=0)).read()
     assert (reply.finish, 0 < len(plans) <= 3) == ("stop", True)
+
+
+def test_an_overflow_shows_in_a_row_that_is_read_without_its_candidates(random_bundle):
+    decoder = open_program(random_bundle, "webgpu", 64, provider="cpu")
+    embeddings = np.ones((3, 64), np.float32) * [[1], [1], [np.nan]]
+    call = decoder.runner.forward(decoder.sequence, Inputs([5, 6, 7], 0, embeddings))
+    with pytest.raises(NotFinite):
+        call.all_scores(candidates=False)[0].logits()

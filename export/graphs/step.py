@@ -17,8 +17,7 @@ class TracedStep(Step):
     def __init__(self, tracer: Tracer, width: int, hidden: int, prefix: str = "", verifies: bool = False) -> None:
         """If it `verifies`, its outputs are right for all tokens, whatever `count` the states are taken at."""
         self.tracer, self.prefix, self.verifies = tracer, prefix, verifies
-        dtype = tracer.target.feed if width <= VERIFY_WIDTH else torch.float32  # the host is slow to round a prompt
-        feed = tracer.input("feed", (width, hidden + 4), dtype, Feed(numbers=("slot", "position")))
+        feed = tracer.input("feed", (width, hidden + 4), tracer.target.feed, Feed(numbers=("slot", "position")))
         embedded, *digits = feed.split([hidden, 2, 2], 1)
         self.places, positions = ((x.float() @ torch.tensor([[DIGIT_BASE], [1.0]])).int().flatten() for x in digits)
         super().__init__(positions, tracer.input("slots", (CONTEXT,), torch.int32, Signal(kind="slots")))

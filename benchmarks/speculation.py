@@ -9,8 +9,8 @@ import argparse
 from itertools import product
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 
-from runtime.generation.speculation import Speculator
 from runtime.terminal.options import add_model_options, describe_model, load_model
 
 PASSAGE = (
@@ -39,19 +39,26 @@ TASKS = {
 COMPLETED = {"code", "prose"}
 
 
-def run(model, task: str, speculator, **sampling) -> tuple[float, int, int]:
-    """Tokens per second, the verifying calls, and the guesses that they accepted."""
+class Run(NamedTuple):
+    speed: float
+    calls: int
+    """Those that verified guesses."""
+    guessed: int
+    replies: list[list[int]]
+
+
+def run(model, task: str, speculator, **sampling) -> Run:
     model.decoder.speculator = speculator
-    seconds, tokens, calls, guessed = 0.0, 0, 0, 0
+    seconds, calls, guessed, replies = 0.0, 0, 0, []
     for text in TASKS[task]:
         chat = [{"role": "user", "content": text}]
         prompt = model.tokenizer.encode(text) if task in COMPLETED else model.tokenizer.encode_chat(chat)
         next(reply := model.generate(prompt, 64, **sampling))
         began = perf_counter()
-        tokens += len(list(reply))
+        replies.append(list(reply))
         seconds += perf_counter() - began
         calls, guessed = calls + reply.verifications, guessed + reply.guessed
-    return tokens / seconds, calls, guessed
+    return Run(sum(map(len, replies)) / seconds, calls, guessed, replies)
 
 
 def main() -> None:
@@ -61,24 +68,24 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="each with another seed (default: 3)")
     parser.add_argument("--no-lookup", action="store_true", help="guess with the draft layer alone")
     options = parser.parse_args()
-    if options.no_lookup:
-        Speculator._look_up = lambda self, limit: ([], [])
     model = load_model(options)
     speculator = model.decoder.speculator
+    if options.no_lookup:
+        speculator.longest_match = 0
     run(model, "echo", speculator)
-    print(
-        describe_model(model), "", "| task | plain tok/s | with speculation | ratio | tokens for each call |", sep="\n"
-    )
-    print("|---" * 5 + "|")
+    print(describe_model(model), end="\n\n")
+    print("| task | plain tok/s | with speculation | ratio | tokens for each call | same replies |")
+    print("|---" * 6 + "|")
     for task, (name, sampling) in product(options.tasks, {"greedy": {"temperature": 0}, "sampled": {}}.items()):
         pairs = [
             [run(model, task, each, seed=seed, **sampling) for each in (None, speculator)]
             for seed in range(options.rounds)
         ]
-        plain, fast = (median(pair[side][0] for pair in pairs) for side in (0, 1))
-        calls, guessed = (sum(pair[1][column] for pair in pairs) for column in (1, 2))
-        per_call = f"{1 + guessed / calls:.2f}" if calls else "-"
-        print(f"| {task}, {name} | {plain:.1f} | {fast:.1f} | {fast / plain:.2f} | {per_call} |", flush=True)
+        plain, fast = (median(pair[side].speed for pair in pairs) for side in (0, 1))
+        calls, guessed = sum(ours.calls for _, ours in pairs), sum(ours.guessed for _, ours in pairs)
+        same = [a == b for first, second in pairs for a, b in zip(first.replies, second.replies, strict=True)]
+        figures = f"{plain:.1f} | {fast:.1f} | {fast / plain:.2f} | {1 + guessed / max(calls, 1):.2f}"
+        print(f"| {task}, {name} | {figures} | {sum(same)} of {len(same)} |", flush=True)
 
 
 if __name__ == "__main__":

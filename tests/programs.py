@@ -1,5 +1,8 @@
 """Ways to run one named program of a bundle, whichever the runtime would have chosen."""
 
+from contextlib import closing
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -69,9 +72,9 @@ def check_leaps(bundle, program, monkeypatch, **options):
     stepping, leaping = (open_program(bundle, program, 128, fast=fast, **options) for fast in (False, True))
     prompt, plan, plans = random_tokens(20), Sampler.plan, []
 
-    def counted(sampler, count):
-        plans.append(count)
-        return plan(sampler, count) | spoiled
+    def counted(sampler):
+        plans.append(sampler)
+        return plan(sampler) | spoiled
 
     monkeypatch.setattr(Sampler, "plan", counted)
     for sampling in (Sampling(0), Sampling(0.8, 20, 0.9, 0.05, presence_penalty=1.5, seed=1)):
@@ -86,6 +89,11 @@ def check_leaps(bundle, program, monkeypatch, **options):
     follow_up = leaping.generate([*prompt, *reply, 7], LIKELIEST, 4)
     assert list(follow_up) == list(stepping.generate([*prompt, *reply, 7], Sampling(0), 4))
     assert (reply, follow_up.reused) == (expected[: expected.index(stop)], len(prompt) + len(reply))
+
+    with closing(leaping.generate(prompt, Sampling(0), 40)) as left:  # within a leap, while the next one is queued
+        said = list(islice(left, 5))
+    follow_up = leaping.generate(other := [*prompt, *said[:4], 7, 8], LIKELIEST, 4)
+    assert (list(follow_up), follow_up.reused) == (list(stepping.generate(other, Sampling(0), 4)), len(prompt) + 4)
 
 
 def check_guesses(decoder, bundle, prompt, length):
@@ -115,6 +123,9 @@ class Oracle:
         self.given += len(new)
         guesses = self.reply[self.given :][: max(0, min(limit, self.random.integers(8)))]
         return [token if self.random.random() < 0.8 else 7 for token in guesses]
+
+    def would_guess(self, new):
+        return False
 
     def observe(self, accepted):
         pass

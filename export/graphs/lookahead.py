@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.graphs.tracer import Packed
+from runtime.bundle.ports import BANNED
 from runtime.bundle.weights import byte_codes
+
+
+def sieved(logits: Tensor, banned: Tensor) -> Tensor:
+    """logits (1, vocabulary), lowered where `banned` has a bit set. Each of its numbers is a byte, high bit first."""
+    penalties = (torch.arange(256)[:, None] >> torch.arange(7, -1, -1) & 1) * BANNED
+    return logits + F.embedding(banned, penalties.to(logits.dtype)).view(1, -1)[:, : logits.shape[1]]
 
 
 def draw(candidates: Tensor, plan: Mapping[str, Tensor]) -> Tensor:

@@ -17,7 +17,8 @@ def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     rows, columns = weight.shape
     flat = x.reshape(-1, columns)
     if t.target.slab and rows * columns > t.target.slab and id(weight) in t.origins:
-        y = _in_slabs(t, flat, weight, t.target.slab)
+        pairs = math.ceil(rows * columns / t.target.slab / 2)  # so that the halves of a gated MLP come apart for free
+        y = in_slabs(t, flat, weight, math.ceil(rows / 2 / pairs))
     elif packed := t.packed(weight):
         y = packed_product(t, flat, packed)
     elif len(flat) == 1 and rows <= _FEW_ROWS:  # as a batch of dot products, with the bias: one dispatch, not three
@@ -28,10 +29,9 @@ def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     return y.reshape(*x.shape[:-1], rows)
 
 
-def _in_slabs(t: Tracer, x: Tensor, weight: Tensor, slab: int) -> Tensor:
-    """An even number of them, so that the two halves of a gated MLP come apart for free."""
-    (rows, columns), (name, start) = weight.shape, t.origins[id(weight)]
-    step, parts = math.ceil(rows / 2 / math.ceil(rows * columns / slab / 2)), list[Tensor]()
+def in_slabs(t: Tracer, x: Tensor, weight: Tensor, step: int) -> Tensor:
+    """The product with a stored matrix, `step` rows after another."""
+    (rows, columns), (name, start), parts = weight.shape, t.origins[id(weight)], list[Tensor]()
     for first in range(0, rows, step):
         if parts:  # reading the last slab's result keeps the two from running at once, each with scratch memory
             x = torch.where(torch.tensor(True), x.to(parts[-1].dtype), parts[-1][:, :1])

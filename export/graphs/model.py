@@ -1,5 +1,6 @@
 """Traces the graphs of a model: its body, head and draft layer. docs/bundles.md describes their ports."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch import Tensor
 from export.definition import Definition
 from export.graphs import lookahead
 from export.graphs.lengths import TOKENS
+from export.graphs.matrices import in_slabs
 from export.graphs.step import TracedStep
 from export.graphs.target import Key, Target
 from export.graphs.tracer import Tracer
@@ -84,19 +86,26 @@ class TracedModel:
     def head(self, vocabulary: int) -> onnx.ModelProto:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""
         with self._tracing() as tracer:
-            table = torch.empty(self.definition.table_rows, self.definition.hidden, device="meta")
-            logits = F.linear(self._hidden(tracer, TOKENS), tracer.bind(table, OUTPUT))
+            logits = self._logits(tracer, self._hidden(tracer, TOKENS), self.definition.table_rows)
             outputs = {"logits": logits.float()}
             if self.target.candidates:
-                values, ids = self.target.candidates(logits, vocabulary, min(CANDIDATES, vocabulary))
-                outputs["candidates"] = torch.cat([values.float(), ids.float()], 1)
+                outputs["candidates"] = self._candidates(logits, vocabulary)
+        return tracer.builder.cut(self._signals(tracer, **outputs))
+
+    def sieve(self, vocabulary: int) -> onnx.ModelProto:
+        """The head for one row, whose candidates are the best that a constraint allows."""
+        with self._tracing() as tracer:
+            logits = self._logits(tracer, self._hidden(tracer, 1), self.definition.table_rows)
+            banned = tracer.input("banned", (math.ceil(vocabulary / 8),), torch.int32, Signal(kind="banned"))
+            candidates = self._candidates(lookahead.sieved(logits[:, :vocabulary], banned), vocabulary)
+            outputs = {"logits": logits.float(), "candidates": candidates}
         return tracer.builder.cut(self._signals(tracer, **outputs))
 
     def shortlist(self, rows: int) -> onnx.ModelProto:
         """The logits of the head's first `rows` for one hidden state, and then that state, to be read at once."""
         with self._tracing() as tracer:
-            hidden, table = self._hidden(tracer, 1), torch.empty(rows, self.definition.hidden, device="meta")
-            shortlist = torch.cat([F.linear(hidden, tracer.bind(table, OUTPUT, first_row=0)).float(), hidden], 1)
+            hidden = self._hidden(tracer, 1)
+            shortlist = torch.cat([self._logits(tracer, hidden, rows).float(), hidden], 1)
         return tracer.builder.cut(self._signals(tracer, shortlist=shortlist))
 
     def draft(self, width: int) -> onnx.ModelProto:
@@ -130,6 +139,19 @@ class TracedModel:
             token = torch.where(plan["token"] < 0, lookahead.draw(candidates, plan), plan["token"])
             feed, next_plan = self._feed(tracer, token, plan["digits"]), lookahead.advanced(plan, token, candidates)
         return tracer.builder.cut({"feed": tracer.name(feed)} | self._signals(tracer, next_plan=next_plan))
+
+    def _logits(self, tracer: Tracer, hidden: Tensor, rows: int) -> Tensor:
+        """Of the head's first `rows`. Its slabs have a power of two of them, so that the shortlist shares its own."""
+        table = torch.empty(rows, self.definition.hidden, device="meta")
+        table = tracer.bind(table, OUTPUT, first_row=0 if rows < self.definition.table_rows else None)
+        if self.target.slab and table.numel() > self.target.slab:
+            return in_slabs(tracer, hidden, table, 1 << (self.target.slab // table.shape[1]).bit_length() - 1)
+        return F.linear(hidden, table)
+
+    def _candidates(self, logits: Tensor, vocabulary: int) -> Tensor:
+        assert self.target.candidates
+        values, ids = self.target.candidates(logits, vocabulary, min(CANDIDATES, vocabulary))
+        return torch.cat([values.float(), ids.float()], 1)
 
     def _feed(self, tracer: Tracer, tokens: Tensor, digits: Tensor) -> Tensor:
         rows, hidden = self.definition.table_rows, self.definition.hidden

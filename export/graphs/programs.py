@@ -81,6 +81,7 @@ def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.Mode
         yield ("shortlist", None), model.shortlist(COMMON_TOKENS)
     if target.leaps:
         yield ("embed", None), model.embed()
+        yield ("sieve", None), model.sieve(vocabulary)
         yield ("advance", None), model.advance(vocabulary)
     yield from model.bodies(max(target.widths))
     if drafts:

@@ -17,8 +17,8 @@ ALIGNMENT = 64
 
 Provider = Literal["dml", "webgpu", "cpu"]
 Role = Literal[
-    "body", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "embed", "advance", "transfer", "anchor",
-    "numbers"
+    "body", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "sieve", "embed", "advance", "transfer",
+    "anchor", "numbers"
 ]  # fmt: skip
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+$")]
 

@@ -10,6 +10,8 @@ VERIFY_WIDTH = 16
 """The most tokens that one call can verify and partly take back."""
 CANDIDATES = 128
 """How many of the best logits a GPU's head graph picks from each row."""
+BANNED = -30000.0
+"""What the graph `sieve` adds to the logits of forbidden tokens. A shader need not keep an infinity."""
 COMMON_TOKENS = 2**15
 """How many rows of the head a graph scores for a guess."""
 DIGIT_BASE = 2048
@@ -79,7 +81,7 @@ class Signal(Record):
 
     kind: Literal[
         "count", "slots", "seen", "zero", "hidden", "last", "logits", "candidates", "best", "shortlist", "ids", "plan",
-        "next_plan"
+        "next_plan", "banned"
     ]  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import MappingProxyType
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,8 @@ from runtime.errors import DeltaportError
 from runtime.providers.device import Buffer, Device
 
 _NOTHING: Mapping = MappingProxyType({})
+_MASKS = 64
+"""How many of a constraint's masks stay on the device. A schema has a few dozen."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Graphs:
         self._lanes: dict[int, _Lane] = {}
         self._sessions: WeakValueDictionary[tuple[object, ...], ort.InferenceSession] = WeakValueDictionary()
         """Each lives as long as a call is bound to it."""
+        self._uploaded = lru_cache(_MASKS)(lambda data: device.allocate(np.frombuffer(data, np.uint8).astype(np.int32)))
+        self._recalled: dict[str, Buffer] = {}
 
     def run(
         self,
@@ -98,6 +103,12 @@ class Graphs:
         if name not in self.named:
             self.named[name] = self.device.allocate(np.zeros(buffer.shape, buffer.dtype))
         self.device.copy(buffer, self.named[name])
+
+    def recall(self, values: np.ndarray, name: str) -> None:
+        """Puts some bytes into a named buffer of int32. The latest stay on the device, and need no second upload."""
+        if (buffer := self._uploaded(values.tobytes())) is not self._recalled.get(name):
+            self.keep(buffer, name)
+            self._recalled[name] = buffer
 
     def _reads_seen(self, width: int) -> bool:
         return width > VERIFY_WIDTH and "seen" in self.program.ports

@@ -1,17 +1,21 @@
 """Lets a fast GPU decode several tokens between two round trips, each of which costs it a third of a token."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import accumulate
 from weakref import proxy
 
 import numpy as np
 
+from runtime.bundle import Role
 from runtime.bundle.plan import STEPS, plan_layout
-from runtime.engine.graphs import Inputs, digits
+from runtime.bundle.ports import BANNED
+from runtime.engine.graphs import Graphs, Inputs, digits
 from runtime.engine.runner import Call, Runner
 from runtime.engine.scores import Scores, finite
 from runtime.engine.sequence import SIDES, Sequence
+from runtime.providers.device import Buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,39 +42,89 @@ class Leap(Call):
             self.runner.read(self.sequence, [token])
 
 
-def leap(runner: Runner, sequence: Sequence, token: int, count: int, sampling: Mapping[str, np.ndarray]) -> Leap:
-    """Reads `token` and `count - 1` more, which the device draws by the plan's fields in `sampling`."""
-    assert sequence.settled
-    assert 0 < count <= STEPS
-    graphs, slot, vocabulary = runner.graphs, len(sequence), runner.device.bundle.manifest.vocabulary
-    layout = plan_layout(vocabulary)
-    given = {"token": [token], "digits": digits(np.array([[slot, slot]]))[0], **sampling}
-    plan = np.full(sum(layout.values()), -1, np.float32)
-    for name, field in _fields(plan, layout).items():
-        values = given.get(name, [])[: len(field)]
-        field[: len(values)] = values
+class Lookahead:
+    """Leaps in a row. One that starts with the device's last draw goes on with the feed and the plan that it left."""
 
-    sequence.reserve(slot + count)
-    sequence.unsettle(slot)
-    side, spare_sides = sequence.side, [side for side in SIDES if side != sequence.side]
-    plans = [{"plan": f"plan.{step % 2}", "next_plan": f"plan.{1 - step % 2}"} for step in range(count + 1)]
-    graphs.run("advance", 1, routes=plans[0], uploads={"plan": plan[None]})
-    for step in range(count):
-        graphs.run("body", 1, sequence, (side, side := spare_sides[step % 2]))
-        graphs.keep(graphs.run("head", 1, routes={"hidden": "last"})["logits"], f"logits.{step}")
-        graphs.run("advance", 1, routes=plans[step + 1])
+    def __init__(self, runner: Runner, sequence: Sequence, plan: Callable[[], Mapping[str, np.ndarray]]) -> None:
+        """`plan` gives the sampler's fields of a plan, from its next pick on."""
+        self._runner, self._graphs, self._sequence, self._plan = runner, runner.graphs, sequence, plan
+        self._vocabulary = runner.device.bundle.manifest.vocabulary
+        layout = plan_layout(self._vocabulary)
+        ends = accumulate(layout.values())
+        self._fields = {name: slice(end - size, end) for (name, size), end in zip(layout.items(), ends, strict=True)}
+        self.drawn: list[int] = []
+        """What the device drew after each token of the latest leap."""
+        self._latest: Leap | None = None
+        self._steps = 0
+        """Since the plan was uploaded."""
+        self._queued: int | None = None
+        """The side that the first step of the next leap is writing."""
 
-    done = _fields(runner.device.read(graphs.named[plans[count]["next_plan"]])[0], layout)
+    def leap(self, token: int, count: int, allowed: np.ndarray | None = None) -> Leap:
+        """Reads `token` and `count - 1` more, which the device draws among the `allowed`."""
+        sequence = self._sequence
+        assert sequence.settled
+        assert 0 < count <= STEPS
+        slot, start, follows = len(sequence), sequence.side, self._follows(token)
+        queued, self._queued = self._queued if follows else None, None
+        sequence.reserve(slot + count)
+        sequence.unsettle(slot)
+        if not follows or self._steps + count > STEPS:
+            self._upload(token, slot)
 
-    def logits(step: int) -> np.ndarray:
-        return graphs.device.read(graphs.named[f"logits.{step}"])[0]
+        head, routes = self._head(allowed)
+        side, spare_sides = start, sorted(set(SIDES) - {start}, key=lambda side: (side != queued, side))
+        for step in range(count):
+            sides = side, (side := spare_sides[step % 2])
+            if step or queued is None:
+                self._graphs.run("body", 1, sequence, sides)
+            self._graphs.keep(self._graphs.run(head, 1, routes=routes)["logits"], f"logits.{step}")
+            self._steps += 1
+            plan = self._advance()
 
-    log = finite(done["log"].reshape(STEPS, -1)[:count][::-1])
-    picks = done["present"][1:count][::-1].astype(int).tolist()
-    rows = [Scores(cache(partial(logits, step)), vocabulary, best) for step, best in enumerate(log)]
-    runner.latest = Leap(proxy(runner), sequence, Inputs([token, *picks], slot), 1, (sequence.side, side), rows)
-    return runner.latest
+        rows = self._read(plan, count, allowed)
+        inputs = Inputs([token, *self.drawn[:-1]], slot)
+        self._runner.latest = self._latest = Leap(proxy(self._runner), sequence, inputs, 1, (start, side), rows)
+        return self._latest
+
+    def queue(self) -> None:
+        """Starts on the last draw of the latest leap, so that the GPU has work while the host checks them all."""
+        assert self._latest
+        [self._queued] = set(SIDES) - set(self._latest.sides)
+        self._graphs.run("body", 1, self._sequence, (self._latest.sides[1], self._queued))
+
+    def _follows(self, token: int) -> bool:
+        if not self._latest or self._latest is not self._runner.latest:
+            return False
+        return token == self.drawn[-1] and len(self._sequence) == self._latest.inputs.slot + len(self.drawn)
+
+    def _upload(self, token: int, slot: int) -> None:
+        given = {"token": [token], "digits": digits(np.array([[slot, slot]]))[0], **self._plan()}
+        plan = np.full(self._fields["log"].stop, -1, np.float32)
+        for name, values in given.items():
+            field = plan[self._fields[name]]
+            field[: len(values)] = values[: len(field)]
+        self._steps = 0
+        self._advance(plan=plan[None])
+
+    def _head(self, allowed: np.ndarray | None) -> tuple[Role, dict[str, str]]:
+        if allowed is None:
+            return "head", {"hidden": "last"}
+        self._graphs.recall(np.packbits(~allowed[: self._vocabulary]), "mask")
+        return "sieve", {"hidden": "last", "banned": "mask"}
+
+    def _read(self, plan: Buffer, count: int, allowed: np.ndarray | None) -> list[Scores]:
+        done = self._graphs.device.read(plan)[0]
+        self.drawn = done[self._fields["present"]][:count][::-1].astype(int).tolist()
+        log = finite(done[self._fields["log"]].reshape(STEPS, -1)[:count][::-1])
+        log = np.where(log < BANNED / 2, -np.inf, log)
+        fetches = (cache(partial(_row, self._graphs, step)) for step in range(count))
+        return [Scores(fetch, self._vocabulary, best, allowed) for fetch, best in zip(fetches, log, strict=True)]
+
+    def _advance(self, **uploads: np.ndarray) -> Buffer:
+        routes = {"plan": f"plan.{self._steps % 2}", "next_plan": f"plan.{1 - self._steps % 2}"}
+        return self._graphs.run("advance", 1, routes=routes, uploads=uploads)["next_plan"]
 
 
-def _fields(plan: np.ndarray, layout: Mapping[str, int]) -> dict[str, np.ndarray]:
-    return dict(zip(layout, np.split(plan, np.cumsum(list(layout.values()))[:-1]), strict=True))
+def _row(graphs: Graphs, step: int) -> np.ndarray:
+    return graphs.device.read(graphs.named[f"logits.{step}"])[0]

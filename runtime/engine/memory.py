@@ -4,6 +4,7 @@ import math
 
 from runtime.bundle import Manifest, Program
 from runtime.bundle.ports import EXPERT_SLAB, SLAB, Weight
+from runtime.bundle.weights import EMBEDDING_SCALE
 from runtime.limits import memory_limit
 from runtime.providers.adapters import usable_bytes
 from runtime.providers.device import Device
@@ -75,4 +76,4 @@ def _scratch(manifest: Manifest, program: Program) -> int:
 
 
 def _table_weights(manifest: Manifest) -> int:
-    return manifest.table_rows * manifest.tensors["head.embedding_scale"].shape[0]
+    return manifest.table_rows * manifest.tensors[EMBEDDING_SCALE].shape[0]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 from time import perf_counter
+from timeit import repeat
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from runtime.bundle.plan import STEPS
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.engine.drafter import Drafter
 from runtime.engine.graphs import Inputs
-from runtime.engine.lookahead import leap
+from runtime.engine.lookahead import Lookahead
 from runtime.engine.runner import Runner
 from runtime.engine.sequence import Sequence
 from runtime.providers.errors import DeviceOverloaded, device_errors
@@ -49,21 +50,20 @@ def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
     widest = min((width for width in widths if width >= VERIFY_WIDTH), default=widths[-1])
     seconds = {width: time_call(runner, sequence, width) for width in widths if width <= widest}
     while safe := [width for width in widths if width > widest and seconds[widest] * width / widest <= LONGEST_CALL]:
+        wider = SHORT_PROMPT if SHORT_PROMPT in safe else safe[-1]
         if widest > SHORT_PROMPT:
             sequence.unbind(widest)  # its scratch memory is better spent on the wider call
         try:
             with device_errors():
-                wider = time_call(runner, sequence, safe[-1])
+                time = time_call(runner, sequence, wider)
         except DeviceOverloaded:
-            sequence.unbind(safe[-1])
+            sequence.unbind(wider)
             break
-        seconds = {width: time for width, time in seconds.items() if width <= SHORT_PROMPT} | {safe[-1]: wider}
-        widest = safe[-1]
-    if widest > SHORT_PROMPT and SHORT_PROMPT in widths and SHORT_PROMPT not in seconds:
-        seconds[SHORT_PROMPT] = time_call(runner, sequence, SHORT_PROMPT)
+        seconds = {width: time for width, time in seconds.items() if width <= SHORT_PROMPT} | {wider: time}
+        widest = wider
     for width in (width for width in seconds if width < VERIFY_WIDTH):  # at first the driver was busy with the upload
         seconds[width] = min(seconds[width], time_call(runner, sequence, width))
-    return dict(sorted(seconds.items()))
+    return seconds
 
 
 def time_call(runner: Runner, sequence: Sequence, width: int) -> float:
@@ -78,27 +78,25 @@ def measure_costs(runner: Runner, sequence: Sequence) -> Costs:
             scores.best(1)
         call.commit(max(1, width - 1))
 
-    def guess_seconds() -> float:
-        drafter = Drafter(runner, sequence)
-        runner.rewind(sequence, 0)
-        drafter.follow(runner.read(sequence, [0]), 0)
-        times = []
-        for _ in range(_GUESSES):  # the first ones compile and record
-            began = perf_counter()
-            drafter.follow_guess(drafter.guess()[0])
-            times.append(perf_counter() - began)
-        return median(times)
-
     program, time = runner.program, partial(_least_time, runner, sequence)
     widths = [width for width in (runner.widths if program.padded else _CPU_WIDTHS) if width <= VERIFY_WIDTH]
     rounds = [{width: time(partial(step, width)) for width in widths} for _ in range(2)]  # a driver can stall for long
     seconds = {width: min(each[width] for each in rounds) for width in widths}
     costs = Costs(calls={width: max(1, each / seconds[1]) for width, each in seconds.items()}).model_dump()
     if program.graph("draft"):
-        costs["guess"] = guess_seconds() / seconds[1]
+        costs["guess"] = _guess_seconds(runner, sequence) / seconds[1]
     if runner.leaps:
-        costs["leap"] = min(1, time(lambda: leap(runner, sequence, 0, STEPS // 2, {})) / (STEPS // 2) / seconds[1])
+        leap = time(lambda: Lookahead(runner, sequence, dict).leap(0, STEPS // 2))
+        costs["leap"] = min(1, leap / (STEPS // 2) / seconds[1])
     return Costs(**costs)
+
+
+def _guess_seconds(runner: Runner, sequence: Sequence) -> float:
+    """The median of a chain of guesses, whose first ones compile and record."""
+    drafter = Drafter(runner, sequence)
+    runner.rewind(sequence, 0)
+    drafter.follow(runner.read(sequence, [0]), 0)
+    return median(repeat(lambda: drafter.follow_guess(drafter.guess()[0]), number=1, repeat=_GUESSES))
 
 
 def _tokens(runner: Runner, count: int) -> list[int]:

@@ -155,7 +155,8 @@ class Runner:
             self.graphs.run("embed", width, uploads={"ids": ids})
             return {}
         feed = np.empty((width, self._embedding.columns + tail.shape[1]), np.float32)
-        embeddings, feed[:, self._embedding.columns :] = feed[:, : self._embedding.columns], tail
+        feed[:, self._embedding.columns :] = tail
+        embeddings = feed[:, : self._embedding.columns]
         if inputs.embeddings is None:
             self._embedding.fill(embeddings, inputs.keys, self._embedding_scale)
         else:

@@ -29,13 +29,15 @@ class Scores:
     vocabulary: int
     packed_best: np.ndarray | None = None
     """If the device chose candidates: their logits, largest first, and then their ids."""
+    allowed: np.ndarray | None = None
+    """If it chose them under a constraint: which tokens that allowed. The others count as minus infinity there."""
 
     def logits(self) -> np.ndarray:
         """The row without its padding."""
         return self.fetch()[: self.vocabulary]
 
     def best(self, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and logits of at least the `k` largest, largest first."""
+        """The ids and logits of at least the `k` largest, largest first. They may leave out what is not `allowed`."""
         if self.packed_best is not None and 2 * k <= len(self.packed_best):
             values, ids = self.packed_best.reshape(2, -1)
             return ids.astype(np.int64), values

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from runtime.bundle import SELF_TEST, TOKENIZER, Bundle, Record
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.engine.graphs import Inputs
-from runtime.engine.lookahead import leap
+from runtime.engine.lookahead import Lookahead
 from runtime.engine.runner import Runner
 from runtime.engine.scores import Scores, largest
 from runtime.engine.sequence import Sequence
@@ -93,8 +93,10 @@ def _calls(runner: Runner, sequence: Sequence, width: int, tokens: list[int]) ->
 def _leaps(runner: Runner, sequence: Sequence, tokens: list[int]) -> Iterator[tuple[int, Scores]]:
     """The device's own draws only matter for speed. Its embeddings, and the candidates that it logs, must be right."""
     runner.rewind(sequence, 0)
-    for position in range(4):
-        call = leap(runner, sequence, tokens[position], 1 + position % 2, {})
+    lookahead, ids = Lookahead(runner, sequence, dict), np.arange(runner.device.bundle.manifest.vocabulary)
+    masks = [ids % 3 == 1, ids == tokens[6]] if runner.program.graph("sieve") else []
+    for position, allowed in enumerate([*[None] * 4, *masks]):
+        call = lookahead.leap(tokens[position], 1 + position % 2, allowed)
         yield position, call.all_scores()[0]
         call.commit(1)
 
@@ -104,6 +106,7 @@ def _candidates_agree(scores: Scores) -> bool:
     if scores.packed_best is None:
         return True
     logits, (values, ids) = scores.logits(), scores.packed_best.reshape(2, -1)
+    logits = logits if scores.allowed is None else np.where(scores.allowed[: len(logits)], logits, -np.inf)
     if len(np.intersect1d(ids, np.arange(len(logits)))) != len(ids):
         return False
     return all(np.allclose(values, logits[some]) for some in (ids.astype(int), largest(logits, len(ids))))

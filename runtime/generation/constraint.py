@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from runtime.bundle.plan import STEPS
 from runtime.errors import DeltaportError
 
 if TYPE_CHECKING:
@@ -36,44 +35,48 @@ class Constraint:
         self._matcher, self._landmarks = matcher, landmarks
         self.forced: list[int] = []
         """The tokens that must come next."""
-        self._unhindered = self._patience = STEPS
+        self.tight = False
+        """Whether so few tokens may come next that a GPU's candidates would seldom hold enough of them."""
+        self._mask: np.ndarray | None = None
+        self._bits, self._steady = b"", 0
         self._number = b""
         """The numerals that the text ends with."""
         self._look_ahead()
 
-    @property
-    def loose(self) -> bool:
-        """Whether the text has been free for a while, and so is likely to stay free."""
-        return self._unhindered >= self._patience
-
-    @property
-    def tight(self) -> bool:
-        """Whether so few tokens may come next that a GPU's candidates would seldom hold enough of them."""
-        return self._unhindered == 0 and not self.forced
-
     def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
-        allowed = self.mask()[: len(logits)] if isinstance(ids, slice) else list(map(self._allows, ids.tolist()))
-        return np.where(allowed, logits, -np.inf)
+        if isinstance(ids, slice) or self._mask is not None:
+            return np.where(self.mask()[ids][: len(logits)], logits, -np.inf)
+        return np.where(list(map(self._allows, ids.tolist())), logits, -np.inf)
 
     def accept(self, token: int) -> None:
-        numeral = self._landmarks.numerals.get(token)
+        numeral, self._mask = self._landmarks.numerals.get(token), None
         self._number = self._number + numeral if numeral else b""
         if token not in self._landmarks.stop:
             self._matcher.consume_token(token)
             self._look_ahead()
 
-    def distrust(self) -> None:
-        """After a leap that the grammar cut short, which wastes what a hundred tokens in leaps gain."""
-        self._patience = 4 * max(self._patience, self._unhindered)
-
     def mask(self) -> np.ndarray:
         """For each token, whether it may come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        allowed = np.unpackbits(bits, bitorder="little").view(bool)
-        if self._number:
-            allowed[list(filter(self._overflows, self._landmarks.numerals))] = False
-        return allowed
+        if self._mask is None:
+            bits = self._matcher.compute_bitmask()
+            self._check()
+            self._bits, self._steady = bits, self._steady + 1 if bits == self._bits else 0
+            self._mask = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(bool)
+            if self._number:
+                self._mask[list(filter(self._overflows, self._landmarks.numerals))] = False
+        return self._mask
+
+    def steady(self) -> int:
+        """For how many tokens the mask has been what it is now."""
+        self.mask()
+        return self._steady
+
+    def leaves_open(self, tokens: list[int]) -> bool:
+        """Whether these tokens may come next, and no others would have to follow them."""
+        taken = self._matcher.try_consume_tokens(tokens)
+        is_open = taken == len(tokens) and not self._matcher.compute_ff_tokens()
+        self._matcher.rollback(taken)
+        return is_open
 
     def possible(self, guesses: list[int]) -> list[int]:
         """Those before the first that the grammar forbids."""
@@ -102,7 +105,7 @@ class Constraint:
 
     def _look_ahead(self) -> None:
         self.forced = self.forced[1:] or self._matcher.compute_ff_tokens()
-        self._unhindered = self._unhindered + 1 if self._continues(self._landmarks.prose) else 0
+        self.tight = not self.forced and not self._continues(self._landmarks.prose)
         self._check()
 
     def _check(self) -> None:

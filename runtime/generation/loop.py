@@ -1,21 +1,25 @@
 """The two halves of generation: reading a prompt, and the steps of a reply."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
 from runtime.bundle.plan import STEPS
 from runtime.engine.graphs import Inputs
-from runtime.engine.lookahead import leap
+from runtime.engine.lookahead import Lookahead
 from runtime.engine.runner import Call, Runner
 from runtime.engine.scores import NotFinite, Scores
 from runtime.engine.sequence import Sequence
+from runtime.generation.constraint import Constraint
 from runtime.generation.sampling import Sampler
 from runtime.generation.speculation import Speculator
 from runtime.generation.work import Generation
 
 MOST_FORCED = 63
 """In one call. Their log-probabilities would take a row of logits each."""
+_ROUND_TRIP = 0.004
+"""The seconds that a GPU loses between two leaps, on a slow host."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,11 @@ def decode(
     report: Generation,
 ) -> Iterator[Pick]:
     """Yields what follows the prompt's last `call`, without end. No guess reaches past the length `end`."""
-    sequence, start = call.sequence, len(call.sequence)
+    sequence, start, constraint = call.sequence, len(call.sequence), sampler.constraint
+    leaps = runner.leaps and sampler.predictable and (not constraint or runner.program.graph("sieve") is not None)
+    lookahead = Lookahead(runner, sequence, sampler.plan) if leaps else None
     if speculator:
-        speculator.start(sequence.keys, runner.leaps and sampler.predictable, sampler.leaning)
+        speculator.start(sequence.keys, leaps, sampler.leaning)
     scores = call.scores()
     picks: Iterable[Pick] = [Pick(sampler.pick(scores), scores)]
     while True:
@@ -57,13 +63,15 @@ def decode(
         if forced:
             call, picks = skip(runner, sequence, [new[-1], *forced], sampler)
             continue
-        if sampler.constraint:
-            guesses = sampler.constraint.possible(guesses)
-        leaps = runner.leaps and sampler.predictable
-        if leaps and room > 0 and not guesses and not (speculator and speculator.drafting):
-            # What a leap decodes past the end of a reply is lost, so a short reply takes shorter ones.
-            count = min(1 + room, STEPS if len(sequence) - start >= STEPS else STEPS // 2)
-            call, picks = run_ahead(runner, sequence, new[-1], count, sampler, stop)
+        if constraint:
+            guesses = constraint.possible(guesses)
+        if lookahead and not guesses and not (speculator and speculator.drafting):
+            count = min(1 + max(room, 0), _leap_length(runner, len(sequence) - start, constraint))
+            call = lookahead.leap(new[-1], count, constraint.mask() if constraint else None)
+            if count <= room and _will_leap_on(lookahead.drawn, stop, constraint, speculator):
+                lookahead.queue()
+            picks = _verify(call, sampler, stop)
+            call.commit(count if picks[-1].token in stop else len(picks))  # only a later prompt needs a stop's state
             continue
         call, picks = step(runner, sequence, new[-1], guesses, sampler, stop)
         report.verifications += bool(guesses)
@@ -90,16 +98,22 @@ def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler
     return call, (Pick(sampler.pick(scores), scores) for scores in (*skipped, last))
 
 
-def run_ahead(
-    runner: Runner, sequence: Sequence, token: int, count: int, sampler: Sampler, stop: Collection[int]
-) -> tuple[Call, list[Pick]]:
-    """Like `count` steps without guesses. The device draws each token too, and goes on without waiting for ours."""
-    call = leap(runner, sequence, token, count, sampler.plan(count))
-    picks = _verify(call, sampler, stop)
-    if sampler.constraint and len(picks) < count:
-        sampler.constraint.distrust()
-    call.commit(count if picks[-1].token in stop else len(picks))  # after a stop, only a later prompt needs the state
-    return call, picks
+def _leap_length(runner: Runner, written: int, constraint: Constraint | None) -> int:
+    """What a leap decodes past the end of a reply, or past a change of the mask, is lost.
+
+    A mask is taken to last as long again as it has. The square root balances that loss against the round trips.
+    """
+    if not constraint:
+        return STEPS if written >= STEPS else STEPS // 2
+    return min(STEPS, 1 + math.ceil(math.sqrt(constraint.steady() * _ROUND_TRIP / runner.seconds[1])))
+
+
+def _will_leap_on(
+    drawn: list[int], stop: Collection[int], constraint: Constraint | None, speculator: Speculator | None
+) -> bool:
+    if any(token in stop for token in drawn) or (constraint and not constraint.leaves_open(drawn)):
+        return False
+    return not (speculator and speculator.would_guess(drawn))
 
 
 def _worth_reading(runner: Runner, sequence: Sequence, forced: list[int]) -> list[int]:

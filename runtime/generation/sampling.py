@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from runtime.bundle.plan import STEPS
 from runtime.bundle.ports import CANDIDATES
 from runtime.engine.scores import NotFinite, Scores, largest
 from runtime.errors import DeltaportError
@@ -137,15 +138,11 @@ class Sampler:
             self._processors.append(LogitBias(sampling.logit_bias, vocabulary))
         if sampling.frequency_penalty:
             self._processors.append(FrequencyPenalty(sampling.frequency_penalty, vocabulary, self._reply))
-        self._plain = not self._processors and 0 < 2 * self._k <= CANDIDATES and sampling.presence_penalty >= 0
+        self.predictable = not self._processors and 0 < 2 * self._k <= CANDIDATES and sampling.presence_penalty >= 0
+        """Whether a GPU can tell from its candidates and the `plan` what will be picked next, nearly always."""
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         if sampling.presence_penalty:
             self._processors.append(PresencePenalty(sampling.presence_penalty, vocabulary, self._reply))
-
-    @property
-    def predictable(self) -> bool:
-        """Whether a GPU can tell from its candidates and the `plan` what will be picked next, nearly always."""
-        return self._plain and (self.constraint is None or self.constraint.loose)
 
     @property
     def forced(self) -> list[int]:
@@ -163,13 +160,13 @@ class Sampler:
         self._reply.append(token)
         return token
 
-    def plan(self, count: int) -> dict[str, np.ndarray]:
-        """The fields of a GPU's plan for the next `count` picks. Its first run is given its token, and draws none."""
+    def plan(self) -> dict[str, np.ndarray]:
+        """The fields of a GPU's plan, from the next pick on. Its first run is given its token, and draws none."""
         settings = self.sampling
         numbers = {name: getattr(settings, name) for name in ("top_p", "min_p", "presence_penalty")}
         numbers |= {"top_k": self._k, "temperature": settings.temperature or 1}
         return {name: np.array([number]) for name, number in numbers.items()} | {
-            "draws": np.append(0, deepcopy(self._random).random(count)),
+            "draws": np.append(0, deepcopy(self._random).random(STEPS)),
             "present": np.array([*dict.fromkeys(reversed(self._reply))] if settings.presence_penalty else []),
         }
 
@@ -197,6 +194,8 @@ class Sampler:
     def _top_k(self, scores: Scores, k: int) -> tuple[np.ndarray, np.ndarray]:
         constraint = self.constraint
         spares = scores.packed_best is not None or (constraint and not constraint.tight)  # the row, or the mask
+        if constraint and scores.allowed is not None and (constraint.mask() > scores.allowed).any():
+            spares = False  # the device left out tokens that have become possible
         if k and spares and all(processor.only_lowers for processor in self._processors):
             ids, raw = scores.best(max(k, CANDIDATES) if constraint else k)
             for count in (min(2 * k, len(ids)), len(ids)) if constraint else (len(ids),):

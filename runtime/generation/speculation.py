@@ -31,6 +31,8 @@ class Speculator:
 
     def __init__(self, runner: Runner, drafter: Drafter | None, costs: Costs) -> None:
         self.runner, self.drafter, self._costs = runner, drafter, costs
+        self.longest_match = _LONGEST_MATCH
+        """At 0, only the draft layer guesses."""
 
     def start(self, prompt: Sequence[int], leaps: bool, leaning: Leaning) -> None:
         """Comes before each reply. If it `leaps` where nothing is guessed, that is what guesses must beat."""
@@ -55,7 +57,7 @@ class Speculator:
             drafter.follow(call, new[-1])
         if limit < 1:
             return []
-        tokens, kinds = self._look_up(limit)
+        tokens, kinds = self._look_up(self._text, limit)
         length, gain = self._best_length(kinds)
         if drafter and gain < 2:
             drafted = self._draft(drafter, limit)
@@ -65,6 +67,11 @@ class Speculator:
             self._drafted = True
         self._kinds = kinds[:length]
         return tokens[:length]
+
+    def would_guess(self, new: Sequence[int]) -> bool:
+        """Whether the text suggests what follows, if these tokens come next."""
+        _, kinds = self._look_up(self._text + "".join(map(chr, new)), VERIFY_WIDTH - 1)
+        return self._best_length(kinds)[0] > 0
 
     def observe(self, accepted: int) -> None:
         """Learns from the call that verified the last proposal, of which `accepted` tokens were right."""
@@ -82,10 +89,10 @@ class Speculator:
     def _cost(self, guesses: int) -> float:
         return self._costs.call(self.runner.width_for(guesses + 1)) / self._unit
 
-    def _look_up(self, limit: int) -> tuple[list[int], list[_Kind]]:
+    def _look_up(self, text: str, limit: int) -> tuple[list[int], list[_Kind]]:
         """What followed the latest earlier occurrence of the longest ending of the text."""
-        text, matched, end = self._text, 0, len(self._text) - 1
-        while matched < min(_LONGEST_MATCH, len(text)) and (at := text.rfind(text[-matched - 1 :], 0, end)) >= 0:
+        matched, end, longest = 0, len(text) - 1, min(self.longest_match, len(text))
+        while matched < longest and (at := text.rfind(text[-matched - 1 :], 0, end)) >= 0:
             matched += 1
             end = at + matched
         following = (text[end : end + limit] * limit)[:limit] if matched else ""

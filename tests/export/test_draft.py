@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import pairwise
 
+import onnx
 import pytest
 import torch
 import transformers
@@ -14,6 +15,7 @@ from export.graphs.targets import TARGETS
 from runtime.engine import shortlist
 from runtime.engine.drafter import Drafter
 from tests.checkpoints import qwen, save_random
+from tests.faults import graph_file
 from tests.programs import open_program, random_tokens
 
 TOKENS, COMMON = random_tokens(25), 100
@@ -79,6 +81,12 @@ def few_common(drafting, tmp_path_factory):
         patch.setitem(TARGETS, "dml", replace(TARGETS["dml"], slab=40 * 64))
         build(drafting[0], folder, quant="none", check=False)
     return folder
+
+
+def test_on_directml_the_shortlist_shares_its_whole_slabs_with_the_head(few_common):
+    graphs = (onnx.load(graph_file(few_common, "dml", role)).graph for role in ("shortlist", "head"))
+    few, every = ({port.name for port in graph.input} for graph in graphs)
+    assert (len(few & every), few - every) == (4, {"output.weight@96+4"})
 
 
 @pytest.mark.parametrize("program", ["cpu", "dml", "webgpu"])

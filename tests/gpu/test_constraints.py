@@ -29,12 +29,11 @@ def test_sampled_replies_are_valid(model, topic):
     jsonschema.validate(json.loads(reply.read().content), SCHEMAS[topic])
 
 
-def test_a_long_string_is_decoded_in_leaps(model, monkeypatch):
+def test_the_device_draws_under_the_constraint(model, monkeypatch):
     if not model.decoder.runner.leaps:
-        pytest.skip("this program takes one step at a time")
-    plans, plan, schema = [], Sampler.plan, pattern("^[ -~]{48}$")
-    monkeypatch.setattr(Sampler, "plan", lambda sampler, count: plans.append(count) or plan(sampler, count))
-    jsonschema.validate(
-        json.loads(model.chat(HI, response_format=formatted(schema), temperature=0).read().content), schema
-    )
-    assert plans
+        pytest.skip("this program draws no tokens")
+    plans, plan, schema = [], Sampler.plan, pattern("^[0-9]{48}$")
+    monkeypatch.setattr(Sampler, "plan", lambda sampler: plans.append(0) or plan(sampler))
+    reply = model.chat(HI, response_format=formatted(schema), top_k=20, seed=0)
+    jsonschema.validate(json.loads(reply.read().content), schema)
+    assert 0 < len(plans) <= 8

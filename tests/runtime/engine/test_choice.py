@@ -151,7 +151,7 @@ def test_a_width_that_does_not_fit_the_memory_is_left_out(runner, monkeypatch):
         return 0.06 + 0.0004 * width
 
     monkeypatch.setattr(pace, "time_call", time_call)
-    assert list(pace.measure(runner, runner.start(2))) == [1, 16, 64, 128]
+    assert list(pace.measure(runner, runner.start(2))) == [1, 16, 64, 256]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runtime.engine import sequence
-from runtime.engine.graphs import Inputs
+from runtime.engine.graphs import Graphs, Inputs
 from tests.checkpoints import mean_kl, reference
 from tests.families import FAMILIES, checkpoint_of
 from tests.faults import graph_file, pick_the_smallest
@@ -80,3 +80,10 @@ def test_the_self_test_passes_until_the_candidates_are_wrong(random_bundle, prog
     assert self_test_error(folder, program, provider="cpu", fast=True) < 0.01
     pick_the_smallest(graph_file(folder, program, "head"))
     assert self_test_error(folder, program, provider="cpu") == np.inf
+
+
+@pytest.mark.parametrize("program", ["webgpu-fused", "webgpu"])
+def test_the_self_test_notices_a_device_that_ignores_a_constraint(random_bundle, program, monkeypatch):
+    recall = Graphs.recall
+    monkeypatch.setattr(Graphs, "recall", lambda graphs, values, name: recall(graphs, 0 * values, name))
+    assert self_test_error(random_bundle, program, widths=[1], provider="cpu", fast=True) == np.inf

@@ -150,13 +150,18 @@ def test_smollm_keeps_to_each_schema(make_bundle, smollm_checkpoint):
     assert ended > 2
 
 
-def test_leaps_that_the_grammar_cuts_short_grow_rare(random_bundle, monkeypatch):
-    """Random weights keep offering tokens that no string can hold."""
-    model = model_with(random_bundle, open_program(random_bundle, "webgpu", 512, provider="cpu", fast=True))
-    plans, plan = [], Sampler.plan
-    monkeypatch.setattr(Sampler, "plan", lambda sampler, count: plans.append(count) or plan(sampler, count))
-    (reply := model.chat(HI, response_format=formatted(pattern("^[ -~]{200}$")), top_k=20, seed=0)).read()
-    assert (reply.finish, 0 < len(plans) <= 3) == ("stop", True)
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_k": 20, "presence_penalty": 1, "seed": 0}], ids=str)
+@pytest.mark.parametrize("letters", ["0-1", "0-9", " -~"])
+def test_a_device_that_draws_gives_the_hosts_reply_with_few_uploads(random_bundle, monkeypatch, letters, sampling):
+    """Random weights keep offering tokens that no such string can hold."""
+    alone, drawing = (
+        model_with(random_bundle, open_program(random_bundle, "webgpu", 512, provider="cpu", fast=fast))
+        for fast in (False, True)
+    )
+    plans, plan, form = [], Sampler.plan, formatted(pattern(f"^[{letters}]{{100}}$"))
+    monkeypatch.setattr(Sampler, "plan", lambda sampler: plans.append(0) or plan(sampler))
+    expected, found = (model.chat(HI, response_format=form, **sampling).read() for model in (alone, drawing))
+    assert (found.content, 0 < len(plans) <= 16) == (expected.content, True)
 
 
 def test_an_overflow_shows_in_a_row_that_is_read_without_its_candidates(random_bundle):

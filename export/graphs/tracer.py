@@ -30,6 +30,8 @@ _TAKE_SIZES = frozenset(
 )
 """The operators that may be given a dynamic length, because their nodes do without its value."""
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float16", "int64", "int32", "uint8", "bool")}
+_untraced = torch._C._DisableTorchDispatch
+"""For the tracer's own use of PyTorch, which would otherwise come back to it."""
 
 _LOWERINGS: dict[str, tuple[Lowering, bool]] = {}
 
@@ -82,6 +84,11 @@ class Tracer(TorchDispatchMode):
         """The stored name and the first row of each tensor that stands for a weight, by its `id`."""
         self.traced: dict[str, Tensor] = {}
         self.ports: dict[str, Port] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and PyTorch's guard against that would slow every operator down."""
+        return False
 
     def input(
         self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32, port: Port | None = None
@@ -155,8 +162,9 @@ class Tracer(TorchDispatchMode):
     def emit(self, op: str, *inputs: Any, like: Any, **attributes: Any) -> Any:
         """Adds a node whose result, or list of results, has the shape and type of `like`."""
         specs = like if isinstance(like, list) else [like]
-        names = self.builder.add(op, [self.name(each) for each in inputs], [_value(s) for s in specs], **attributes)
-        results = [self._tensor(name, spec) for name, spec in zip(names, specs, strict=True)]
+        with _untraced():
+            names = self.builder.add(op, [self.name(each) for each in inputs], [_value(s) for s in specs], **attributes)
+            results = [self._tensor(name, spec) for name, spec in zip(names, specs, strict=True)]
         return results if isinstance(like, list) else results[0]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -187,7 +195,7 @@ class Tracer(TorchDispatchMode):
     def _infer(self, func: Any, args: Any, kwargs: Any) -> Any:
         key = func, _signature(args), _signature(list(kwargs.items()))
         if key not in self._specs:
-            with torch._C._DisableTorchDispatch():
+            with _untraced():
                 result = func(*_without_data(args), **{key: _without_data(each) for key, each in kwargs.items()})
             many = isinstance(result, list | tuple)
             self._specs[key] = [Spec(r.shape, r.dtype) for r in result] if many else Spec(result.shape, result.dtype)

@@ -8,6 +8,7 @@ Loaded at start-up in the Windows Python under Wine only. Three things differ fr
 """
 
 import ctypes as c
+import itertools
 import os
 import struct
 import threading
@@ -105,6 +106,20 @@ def _read_dxil(device: _PTR) -> None:
     _replace(device, 11, create_pipeline, _PTR, _PTR, _PTR)
 
 
+def _nap_while_waiting(device: _PTR) -> None:
+    """ONNX Runtime polls a fence without a pause, which takes a core from a software device."""
+    fence, polls, prototype = _PTR(), itertools.count(1), c.WINFUNCTYPE(_U64, _PTR)
+    _method(device, 36, _U64, _U32, _PTR, _PTR)(device, 0, 0, _UNKNOWN, c.byref(fence))
+    original = prototype(_PTR.from_address(_slot(fence, 8)).value)
+
+    def completed_value(this: int) -> int:
+        if next(polls) % 32 == 0:
+            c.windll.kernel32.Sleep(1)
+        return original(this)
+
+    _write(_slot(fence, 8), _address(prototype(completed_value)))
+
+
 def start_counting() -> None:
     """Installs the counters that `gpu_work` reads. Call it once, before the first session is created."""
     allocator, commands, queue = _PTR(), _PTR(), _PTR()
@@ -151,3 +166,5 @@ def gpu_work() -> Iterator[Counter[str]]:
 
 _device = _open_device()
 _read_dxil(_device)
+if "DML_SOFTWARE_DEVICE" in os.environ:
+    _nap_while_waiting(_device)

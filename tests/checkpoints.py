@@ -1,6 +1,8 @@
 """Small random checkpoints, made and saved by transformers, in which no parameter has a neutral value."""
 
+import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -54,6 +56,15 @@ def save_random(config, folder, seed=0, dtype=torch.float32, words=0):
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
     (folder / "chat_template.jinja").write_text(CHATML, newline="\n")
     return folder
+
+
+def fingerprint(folder):
+    """Of a checkpoint's name and files. Windows ends the lines of a config otherwise."""
+    digest = hashlib.sha256(folder.name.encode())
+    for file in sorted(filter(Path.is_file, folder.iterdir()), key=lambda file: file.name):
+        digest.update(file.name.encode())
+        digest.update(file.read_text("utf-8").encode() if file.suffix == ".json" else file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def edit_config(folder, **changes):

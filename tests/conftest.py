@@ -1,6 +1,9 @@
 import gc
 import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -9,6 +12,12 @@ from runtime.receipts import CACHE_VARIABLE
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="append", choices=["dml", "webgpu"], help="test this provider, which must work")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector, which every build and GPU test calls, a walk through the imported modules."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,16 +60,24 @@ def random_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def make_bundle(tmp_path_factory):
-    """Builds a checkpoint once for each setting, without Olive and the closing report."""
+    """Builds a checkpoint once for each setting, without Olive and the closing report. Tests must not change a bundle.
+
+    Processes share their bundles if DELTAPORT_TEST_BUNDLES names a folder, which must be emptied when the code changes.
+    """
     from export.build import build
+    from tests.checkpoints import fingerprint
 
-    built = {}
+    shelf = Path(os.environ.get("DELTAPORT_TEST_BUNDLES") or tmp_path_factory.mktemp("bundles")).resolve()
 
+    @cache
     def make(checkpoint, quant):
-        if (checkpoint, quant) not in built:
-            folder = built[checkpoint, quant] = tmp_path_factory.mktemp("bundles") / quant
-            build(checkpoint, folder, quant=quant, olive=False, check=False)
-        return built[checkpoint, quant]
+        folder = shelf / fingerprint(checkpoint) / quant
+        if not folder.exists():
+            own = folder.with_name(uuid4().hex)
+            build(checkpoint, own, quant=quant, olive=False, check=False)
+            with suppress(OSError):  # another process was quicker
+                own.rename(folder)
+        return folder
 
     return make
 

@@ -79,7 +79,7 @@ class Model:
         """`adapter` is a GPU's index or a part of its name. `state_budget` bounds the bytes of kept states."""
         bundle = Bundle.open(folder)
         tokenizer = Tokenizer.open(bundle)
-        engine = open_engine(bundle, provider, context, Wishes(adapter, threads))
+        engine = open_engine(bundle, provider, context, Wishes(adapter, threads, speculate))
         for note in engine.notes:
             logger.warning(note)
         return cls(bundle, tokenizer, Decoder(engine, speculate, state_budget))

@@ -51,7 +51,7 @@ def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
     seconds = {width: time_call(runner, sequence, width) for width in widths if width <= widest}
     while safe := [width for width in widths if width > widest and seconds[widest] * width / widest <= LONGEST_CALL]:
         wider = SHORT_PROMPT if SHORT_PROMPT in safe else safe[-1]
-        if widest > SHORT_PROMPT:
+        if widest > VERIFY_WIDTH:
             sequence.unbind(widest)  # its scratch memory is better spent on the wider call
         try:
             with device_errors():

@@ -34,7 +34,8 @@ class Attempt(Record):
     """The self-test's, if it came to a finite one."""
     seconds: dict[int, float] = {}
     """The widths to use on a GPU, with the time of a call."""
-    costs: pace.Costs = pace.Costs()
+    costs: pace.Costs | None = pace.Costs()
+    """None if they were not timed, because the load was not to speculate."""
 
 
 class Trial(Record):
@@ -51,6 +52,14 @@ class Trial(Record):
         new, old = self.attempts[-1], earlier.attempts[-1]
         return new.program == old.program and old.seconds.get(1, 0) <= _BUSY * new.seconds.get(1, 0)
 
+    @property
+    def lacks_costs(self) -> bool:
+        return not self.fault and self.attempts[-1].costs is None
+
+    def with_costs_of(self, other: "Trial") -> "Trial":
+        passed = self.attempts[-1].model_copy(update={"costs": other.attempts[-1].costs})
+        return Trial(attempts=(*self.attempts[:-1], passed))
+
 
 def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> Trial:
     """Tries the device, unless a trial of the kind to `trust` is remembered.
@@ -62,10 +71,15 @@ def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> T
     identity = [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
     identity += list(Attempt.model_fields)
     known = recall(Trial, identity)
-    if known and (trust == "all" or (trust == "success" and not known.fault)):
+    incomplete = known and known.lacks_costs and device.wishes.speculate
+    if known and not incomplete and (trust == "all" or (trust == "success" and not known.fault)):
         return known
     trial = _try_here(device) if isinstance(device, Cpu) else _try_apart(device)
-    if trial.lasting and not (known and trial.confirms(known)):
+    if known and trial.confirms(known):
+        if not incomplete:
+            return trial
+        trial = known.with_costs_of(trial)
+    if trial.lasting:
         remember(trial, identity)
     return trial
 
@@ -79,7 +93,7 @@ def _try_here(device: Device) -> Trial:
 
 
 def _try_apart(device: Device) -> Trial:
-    request = json.dumps([str(device.bundle.folder), device.provider, device.adapter.index])
+    request = json.dumps([str(device.bundle.folder), device.provider, device.adapter.index, device.wishes.speculate])
     # This process's search path, without the working folder in front of it.
     paths = [str(Path(runtime.__file__).parents[1]), *filter(None, sys.path)]
     try:
@@ -115,8 +129,9 @@ def _attempt(device: Device, name: str) -> Attempt:
             seconds = pace.measure(runner, sequence) if program.padded else {}
             runner.seconds = seconds or runner.seconds
             error = selftest.error(runner, sequence)
-            times = error <= selftest.TOLERANCE and program.speculates
-            costs = pace.measure_costs(runner, sequence) if times else pace.Costs()
+            costs = None if program.speculates else pace.Costs()
+            if error <= selftest.TOLERANCE and program.speculates and device.wishes.speculate:
+                costs = pace.measure_costs(runner, sequence)
     except DeviceOverloaded:
         raise  # plainer graphs need no less
     except NotFinite:
@@ -130,5 +145,6 @@ def _attempt(device: Device, name: str) -> Attempt:
 
 
 if __name__ == "__main__":
-    folder, provider, adapter = json.load(sys.stdin)
-    print(_try_here(PROVIDERS[provider](Bundle.open(folder), Wishes(adapter))).model_dump_json(), flush=True)
+    folder, provider, adapter, speculate = json.load(sys.stdin)
+    tried = PROVIDERS[provider](Bundle.open(folder), Wishes(adapter, speculate=speculate))
+    print(_try_here(tried).model_dump_json(), flush=True)

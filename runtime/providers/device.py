@@ -29,6 +29,7 @@ class Wishes:
     adapter: int | str | None = None
     """A GPU's index, or a part of its name."""
     threads: int | None = None
+    speculate: bool = True
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,6 +81,18 @@ def test_trials_are_remembered_by_bundle_device_and_driver(random_bundle, make_b
     assert tried(make_bundle(random_checkpoint, "none")) == ["dml", "webgpu"]
 
 
+def test_guessing_is_timed_once_a_load_wants_it_and_the_first_widths_stay(random_bundle, gpus, monkeypatch):
+    tried, times = [], iter([0.05, 0.06])
+    monkeypatch.setattr(trial, "_try_apart", lambda device: tried.append(0) or trial._try_here(device))
+    monkeypatch.setattr(pace, "measure", lambda *_: {1: next(times), 16: 0.1})
+    monkeypatch.setattr(pace, "measure_costs", lambda *_: tried.append("costs") or pace.Costs(guess=0.5))
+    for speculate, expected in ((False, [0]), (False, []), (True, [0, "costs"]), (True, []), (False, [])):
+        tried.clear()
+        decoder = Model.load(random_bundle, "dml", speculate=speculate).decoder
+        assert (tried, decoder.runner.seconds[1]) == (expected, 0.05)
+    assert decoder._engine.costs.guess == 0.5
+
+
 @pytest.mark.parametrize("lasting", [True, False])
 def test_auto_remembers_a_lasting_failure_and_a_named_provider_tries_again(random_bundle, trials, lasting):
     trials["webgpu"] = Trial(fault="no device", lasting=lasting)

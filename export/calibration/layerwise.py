@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from export.calibration.experts import RoutedExperts
 from export.definition import Definition
-from export.pipeline.layout import EMBEDDING, OUTPUT, slabs
+from export.pipeline.layout import slabs
 from export.pipeline.progress import progress
 from export.pipeline.settings import WINDOW
 from export.step import Step
 from quantize.formats import Format, QuantizedMatrix
 from quantize.products import FastLinears, linear
 from runtime.bundle import Bundle
+from runtime.bundle.weights import EMBEDDING, OUTPUT
 
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:

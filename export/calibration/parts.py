@@ -14,7 +14,7 @@ from export.calibration.experts import RoutedExperts
 from export.calibration.layerwise import run_layer
 from export.definition import Definition
 from export.layers import Head, linear
-from export.pipeline.layout import EMBEDDING, OUTPUT, Formats, slabs, within
+from export.pipeline.layout import Formats, slabs, within
 from export.pipeline.writer import WeightWriter
 from export.step import Step
 from quantize.formats import QuantizedMatrix
@@ -26,6 +26,7 @@ from quantize.rounding import round_to_nearest, sample_rows
 from quantize.tables import calibrate_table, search_grids
 from quantize.ternary import ternary_results
 from quantize.trials import PlainRounding, Probe, sound_groups, token_errors
+from runtime.bundle.weights import EMBEDDING, OUTPUT
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from export.calibration.experts import RoutedExperts
 from export.calibration.layerwise import FloatModel, run_layer
 from export.graphs import write_programs
-from export.pipeline.layout import EMBEDDING, OUTPUT, Formats, Layout, Shapes, slabs, within
+from export.pipeline.layout import Formats, Layout, Shapes, slabs, within
 from export.pipeline.progress import progress, size
 from export.pipeline.settings import Settings
 from export.pipeline.source import Source
@@ -19,6 +19,7 @@ from quantize.budget import allocate, choices
 from quantize.errors import QuantizationError
 from quantize.formats import Format
 from quantize.sensitivity import Costs, Sensitivity, layer_costs, lookup_costs
+from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
 
 SENSITIVITY_WINDOWS = 8

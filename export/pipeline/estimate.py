@@ -12,11 +12,12 @@ import torch
 
 from export.calibration.planner import SENSITIVITY_WINDOWS
 from export.definition import Definition
-from export.pipeline.layout import EMBEDDING, OUTPUT, Shapes, within
+from export.pipeline.layout import Shapes, within
 from export.pipeline.progress import duration, size
 from export.pipeline.settings import WINDOW, Settings
 from export.pipeline.workspace import Workspace
 from quantize.products import linear
+from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
 from runtime.limits import memory_limit
 

@@ -16,9 +16,10 @@ from export.graphs.model import TracedModel
 from export.graphs.target import Target
 from export.graphs.targets import TARGETS
 from export.ops.scan import CHUNK
-from export.pipeline.layout import OUTPUT, Layout, within
+from export.pipeline.layout import Layout, within
 from export.step import Step
 from runtime.bundle import Bundle, Graph, Program, StoredMatrix, StoredTensor
+from runtime.bundle.weights import OUTPUT
 from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Runner
 from runtime.providers.cpu import Cpu

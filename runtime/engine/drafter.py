@@ -1,15 +1,15 @@
 """Guesses the next tokens with the model's draft layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Call, Runner
 from runtime.engine.scores import finite
 from runtime.engine.sequence import Sequence
 from runtime.engine.shortlist import Shortlist
+from runtime.providers.device import Buffer
 
 Leaning = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """What the sampler would make of some tokens' ids and logits."""
@@ -32,15 +32,18 @@ class Drafter:
             self._shortlist.clear()
             self._shortlist.note(self.sequence.keys)
 
-    def follow(self, call: Call, token: int) -> None:
+    def read(self, call: Call, token: int) -> None:
         """Shows the layer what was committed of `call`, and the `token` that comes after."""
         self._slot, self._row, self._other_row = call.inputs.slot, "guess.0", "guess.1"
-        self._run(tokens := [*self.sequence.keys[self._slot + 1 :], token], call.width, call.hidden)
-        if call.width > VERIFY_WIDTH and self.runner.program.padded:  # that graph has only filled the caches
-            self._slot -= 1
+        if "last" not in self._run([*self.sequence.keys[self._slot + 1 :], token], call.width, call.hidden):
+            self._slot -= 1  # a graph for prompts has only filled the caches
             self._run([token], 1, {"hidden": "last"})
+
+    def follow(self, call: Call, token: int) -> None:
+        """The same within a reply, whose tokens may be guessed again."""
+        self.read(call, token)
         if self._shortlist:
-            self._shortlist.note(tokens)
+            self._shortlist.note([*self.sequence.keys[call.inputs.slot + 1 :], token])
 
     def guess(self, leaning: Leaning = lambda _, logits: logits) -> tuple[int, float]:
         """The layer's choice for the token after those it has seen, and about how likely it finds it."""
@@ -57,7 +60,7 @@ class Drafter:
         self._row, self._other_row = self._other_row, self._row
         self._run([token], 1, {"hidden": self._other_row})
 
-    def _run(self, tokens: list[int], width: int, hidden: dict[str, str]) -> None:
-        uploads = self.runner.feed(Inputs(tokens, self._slot), width)
-        self.runner.graphs.run("draft", width, self.sequence, routes=hidden | {"last": self._row}, uploads=uploads)
+    def _run(self, tokens: list[int], width: int, hidden: dict[str, str]) -> Mapping[str, Buffer]:
+        uploads, routes = self.runner.feed(Inputs(tokens, self._slot), width), hidden | {"last": self._row}
         self._slot += len(tokens)
+        return self.runner.graphs.run("draft", width, self.sequence, routes=routes, uploads=uploads)

@@ -115,9 +115,9 @@ class Lookahead:
 
     def _read(self, plan: Buffer, count: int, allowed: np.ndarray | None) -> list[Scores]:
         done = self._graphs.device.read(plan)[0]
-        self.drawn = done[self._fields["present"]][:count][::-1].astype(int).tolist()
         log = finite(done[self._fields["log"]].reshape(STEPS, -1)[:count][::-1])
         log = np.where(log < BANNED / 2, -np.inf, log)
+        self.drawn = done[self._fields["present"]][:count][::-1].astype(int).tolist()
         fetches = (cache(partial(_row, self._graphs, step)) for step in range(count))
         return [Scores(fetch, self._vocabulary, best, allowed) for fetch, best in zip(fetches, log, strict=True)]
 

@@ -181,7 +181,7 @@ class Decoder:
         for call in prefill(runner, sequence, prompt, marks if pauses is None else pauses):
             if len(sequence) < len(prompt):
                 if self.drafter:  # not with the true next token, as another prompt may resume here with its own
-                    self.drafter.follow(call, sequence.keys[-1])
+                    self.drafter.read(call, sequence.keys[-1])
                 sequence.cut(call.inputs.slot)
             if len(sequence) in marks:
                 self.prefixes.mark()

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import jsonschema
 import pytest
 
 from runtime import Conversation, DeltaportError, Model
 from runtime.generation.sampling import Sampling
+from tests.constraints import HI, model_with
 from tests.gpus import DATA, need_gpu
 from tests.programs import Oracle, open_program, self_test_error
+from tests.schemas import formatted, pattern
 
 PROGRAMS = [(1, "dml"), (1, "dml-plain"), (1, "cpu-fused"), (1, "cpu"), (1, "cpu-plain")]
 PROGRAMS += [(2, name) for _, name in PROGRAMS] + [(2, "webgpu-fused"), (2, "webgpu")]
@@ -37,6 +40,17 @@ def test_the_graphs_that_move_states_and_write_numbers_stay_right(program, provi
     if provider != "cpu":
         need_gpu(provider, request.config)
     assert self_test_error(DATA / "bundle-v2-lean", program, provider=provider, fast=True) < 0.05
+
+
+@pytest.mark.parametrize("provider", ["cpu", "webgpu"])
+@pytest.mark.parametrize("version", ["lean", "sieve"])
+def test_a_schema_holds_with_and_without_the_graph_that_applies_it(version, provider, request):
+    if provider != "cpu":
+        need_gpu(provider, request.config)
+    folder, schema = DATA / f"bundle-v2-{version}", pattern("^[0-9]{20}$")
+    model = model_with(folder, open_program(folder, "webgpu", 128, provider=provider, fast=True))
+    jsonschema.validate(json.loads(model.chat(HI, response_format=formatted(schema), top_k=5).read().content), schema)
+    assert self_test_error(folder, "webgpu", widths=[1, 16], provider=provider, fast=True) < 0.05
 
 
 @pytest.mark.parametrize("program", ["cpu-fused", "cpu", "dml"])

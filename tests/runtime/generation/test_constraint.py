@@ -1,6 +1,7 @@
 """Constraints and log-probabilities within the decoding loop."""
 
 import json
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -162,6 +163,26 @@ def test_a_device_that_draws_gives_the_hosts_reply_with_few_uploads(random_bundl
     monkeypatch.setattr(Sampler, "plan", lambda sampler: plans.append(0) or plan(sampler))
     expected, found = (model.chat(HI, response_format=form, **sampling).read() for model in (alone, drawing))
     assert (found.content, 0 < len(plans) <= 16) == (expected.content, True)
+
+
+@pytest.mark.parametrize("topic", SCHEMAS)
+def test_the_devices_masks_and_looking_ahead_change_no_greedy_reply(random_bundle, topic):
+    alone, leaping = (
+        model_with(random_bundle, open_program(random_bundle, "webgpu", 256, provider="cpu", fast=fast, widest=3))
+        for fast in (False, True)
+    )
+    options = {"response_format": formatted(SCHEMAS[topic]), "temperature": 0, "presence_penalty": 1}
+    expected, found = (model.chat(HI, 100, **options).read() for model in (alone, leaping))
+    assert found == expected
+
+
+def test_a_token_that_has_become_possible_since_the_devices_mask_is_found():
+    constraint = GUIDE.compile("start: /[0-9a]/").after("")
+    logits, [letter] = np.random.default_rng(0).standard_normal(257).astype(np.float32), BACKEND.encode("a").ids
+    logits[letter], earlier = 9, constraint.mask().copy()
+    earlier[letter] = False
+    sieved = scores_of(np.where(earlier[:257], logits, -np.inf), logits.copy)
+    assert Sampler(Sampling(0), 257, (), [constraint]).pick(replace(sieved, allowed=earlier)) == letter
 
 
 def test_an_overflow_shows_in_a_row_that_is_read_without_its_candidates(random_bundle):

@@ -67,6 +67,8 @@ RENAMED = {
     "attn_sub_norm": "inner_attn_ln",
     "ffn_sub_norm": "ffn_layernorm",
 }
+DERIVED = ("slope_rate", "query_decay", "key_decay", "diagonal_decay")
+"""MiniMax computes these from its config, so they cannot be random."""
 
 
 @torch.no_grad()
@@ -77,12 +79,13 @@ def write_checkpoint(kind: str, fields: dict, folder: Path) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
     noise = torch.randn(4_000_037, generator=torch.Generator().manual_seed(0))  # repeating it saves most of the time
-    for name, tensor in model.state_dict().items():
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.endswith(DERIVED)}
+    for name, tensor in tensors.items():
         mean, spread = (0.0, tensor.shape[-1] ** -0.5) if tensor.ndim > 1 else (0.5 * ("norm" in name), 0.01)
         values = (noise[: tensor.numel()] * spread + mean).to(tensor.dtype)
         for piece in tensor.view(-1).split(len(noise)):
             piece.copy_(values[: len(piece)])
-    model.save_pretrained(folder, max_shard_size="1GB")
+    model.save_pretrained(folder, state_dict=tensors, max_shard_size="1GB")
     write_tokenizer(VOCABULARY, folder)
     if kind == "bitnet":
         saved = json.loads((folder / "config.json").read_bytes())

@@ -19,7 +19,7 @@ from runtime.generation.work import Generation
 MOST_FORCED = 63
 """In one call. Their log-probabilities would take a row of logits each."""
 _ROUND_TRIP = 0.004
-"""The seconds that a GPU loses between two leaps, on a slow host."""
+"""About the most seconds that a GPU loses between two leaps."""
 
 
 @dataclass(frozen=True)

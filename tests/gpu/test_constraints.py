@@ -29,11 +29,12 @@ def test_sampled_replies_are_valid(model, topic):
     jsonschema.validate(json.loads(reply.read().content), SCHEMAS[topic])
 
 
-def test_the_device_draws_under_the_constraint(model, monkeypatch):
+@pytest.mark.parametrize(("letters", "sampling"), [(" -~", {"temperature": 0}), ("0-9", {"top_k": 20, "seed": 0})])
+def test_the_device_draws_under_the_constraint(model, monkeypatch, letters, sampling):
     if not model.decoder.runner.leaps:
         pytest.skip("this program draws no tokens")
-    plans, plan, schema = [], Sampler.plan, pattern("^[0-9]{48}$")
+    plans, plan, schema = [], Sampler.plan, pattern(f"^[{letters}]{{48}}$")
     monkeypatch.setattr(Sampler, "plan", lambda sampler: plans.append(0) or plan(sampler))
-    reply = model.chat(HI, response_format=formatted(schema), top_k=20, seed=0)
+    reply = model.chat(HI, response_format=formatted(schema), **sampling)
     jsonschema.validate(json.loads(reply.read().content), schema)
     assert 0 < len(plans) <= 8

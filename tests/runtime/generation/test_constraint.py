@@ -161,8 +161,8 @@ def test_a_device_that_draws_gives_the_hosts_reply_with_few_uploads(random_bundl
     )
     plans, plan, form = [], Sampler.plan, formatted(pattern(f"^[{letters}]{{100}}$"))
     monkeypatch.setattr(Sampler, "plan", lambda sampler: plans.append(0) or plan(sampler))
-    expected, found = (model.chat(HI, response_format=form, **sampling).read() for model in (alone, drawing))
-    assert (found.content, 0 < len(plans) <= 16) == (expected.content, True)
+    expected, found = (model.chat(HI, response_format=form, **sampling) for model in (alone, drawing))
+    assert (found.read().content, found.finish, 0 < len(plans) <= 16) == (expected.read().content, "stop", True)
 
 
 @pytest.mark.parametrize("topic", SCHEMAS)

@@ -37,6 +37,8 @@ class Target:
     """All graphs can share an input. An initializer is a constant, which the provider may repack."""
     products: torch.dtype = torch.float32
     """The type of quantized matrix products and of attention caches."""
+    halves: bool = True
+    """Whether it takes float16 weights as they are stored. If not, the runtime widens them as it loads them."""
     feed: torch.dtype = torch.float32
     int8_activations: bool = False
     two_bits: tuple[int, ...] | None = None

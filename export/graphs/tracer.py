@@ -120,8 +120,10 @@ class Tracer(TorchDispatchMode):
                 entry, name = entry.rows(first_row, len(tensor)), f"{name}@{first_row}+{len(tensor)}"
             if not self.target.weights_as_inputs:
                 self.builder.external[name] = entry
-            shape, dtype = entry.shape, getattr(torch, entry.dtype)
-            return self.input(name, shape, dtype, port if self.target.weights_as_inputs else None)
+            dtype = (
+                torch.float32 if entry.dtype == "float16" and not self.target.halves else getattr(torch, entry.dtype)
+            )
+            return self.input(name, entry.shape, dtype, port if self.target.weights_as_inputs else None)
 
         if not tensor.is_meta:  # the definition made it up, but calibration may have changed it since
             tensor = self._twins.setdefault(id(tensor), tensor.to("meta"))

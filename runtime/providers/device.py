@@ -111,12 +111,17 @@ class Device(ABC):
             binding.bind_ortvalue_input(name, buffer.value)
         for name, buffer in outputs.items():
             binding.bind_ortvalue_output(name, buffer.value)
-        options.add_run_config_entry("gpu_graph_id", str(next(self._recordings) if self.records(tokens) else -1))
-        return partial(session.run_with_iobinding, binding, options)
+        recording = next(self._recordings) if self.records(tokens) else -1
+        options.add_run_config_entry("gpu_graph_id", str(recording))
+        return self._replaying(session, recording, partial(session.run_with_iobinding, binding, options))
 
     def close(self) -> None:
         """Lets go of whatever holds weights."""
         self._weights.clear()
+
+    def _replaying(self, session: ort.InferenceSession, recording: int, run: Callable[[], None]) -> Callable[[], None]:
+        """As a rule, the session sees to that itself."""
+        return run
 
     def _file(self, role: Role) -> str:
         """A graph that belongs to the provider, and is the same in all its programs."""

@@ -2,10 +2,11 @@
 
 import gc
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import import_module, metadata
 from types import ModuleType
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import onnxruntime as ort
@@ -13,11 +14,12 @@ import onnxruntime as ort
 from runtime.bundle import Bundle, Graph, Program
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError
+from runtime.providers import replays
 from runtime.providers.adapters import choose_adapter, list_adapters
 from runtime.providers.device import VERSION, Buffer, Device, Wishes, filling
 
-_REPLAYS_SINCE = (1, 30)
-"""The oldest ONNX Runtime that we saw replay a plug-in's recordings."""
+_REPLAYS = VERSION >= (1, 30) or replays.NEEDED
+"""1.30 is the oldest ONNX Runtime that we saw replay a plug-in's recordings by itself."""
 _BACKEND = {"win32": {"dawnBackendType": "D3D12"}, "linux": {"dawnBackendType": "Vulkan"}}.get(sys.platform, {})
 _SETTINGS = {
     "powerPreference": "high-performance",  # the order that `Adapter.rank` counts in
@@ -94,6 +96,7 @@ class WebGpu(Device):
         self.adapter = choose_adapter(list_adapters(), wishes.adapter)
         self._anchor: ort.InferenceSession | None = None
         self._numbers: dict[int, _Numbers] = {}
+        self._replayers: WeakKeyDictionary[ort.InferenceSession, replays.Replayer] = WeakKeyDictionary()
         _package()
 
     @property
@@ -106,7 +109,7 @@ class WebGpu(Device):
 
     def records(self, tokens: int) -> bool:
         """A recording keeps its scratch memory. Wide calls gain little from one, and without it they share theirs."""
-        return VERSION >= _REPLAYS_SINCE and tokens < VERIFY_WIDTH
+        return _REPLAYS and tokens < VERIFY_WIDTH
 
     def allocate(self, array: np.ndarray) -> Buffer:
         self._start()
@@ -135,6 +138,9 @@ class WebGpu(Device):
         self._anchor, self._numbers = None, {}
         _PLUG_IN.unload_if_idle()
 
+    def _replaying(self, session: ort.InferenceSession, recording: int, run: Callable[[], None]) -> Callable[[], None]:
+        return partial(self._replayers[session].run, recording, run) if replays.NEEDED and recording > 0 else run
+
     def _start(self) -> None:
         """The first session picks the adapter, and must come before any buffer."""
         if self._anchor is None:
@@ -150,7 +156,13 @@ class WebGpu(Device):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # run what the build checked
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.intra_op_num_threads = 1
-        settings = {"adapterIndex": str(self.adapter.rank)}
-        options.add_provider_for_devices([_PLUG_IN.device()], _BACKEND | _SETTINGS | settings)
-        _PLUG_IN.users.add(session := self._open(file, options, None, **{"session.disable_cpu_ep_fallback": 1}))
+        device, settings = _PLUG_IN.device(), {"adapterIndex": str(self.adapter.rank)}
+        options.add_provider_for_devices([device], _BACKEND | _SETTINGS | settings)
+        start = partial(self._open, file, options, None, **{"session.disable_cpu_ep_fallback": 1})
+        if replays.NEEDED:
+            session, replayer = replays.with_replayer(device, start)
+            self._replayers[session] = replayer
+        else:
+            session = start()
+        _PLUG_IN.users.add(session)
         return session

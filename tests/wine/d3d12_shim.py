@@ -5,6 +5,8 @@ Loaded at start-up in the Windows Python under Wine only. Three things differ fr
 - Each D3D12CreateDevice call makes a new device. Windows returns one per adapter, and ONNX Runtime
   relies on that to pass buffers between its allocator and its sessions.
 - DirectML compiles fused operators to DXIL. Wine 10 contains a DXIL reader but never selects it. Here it does.
+
+With DML_WEBGPU set, WebGPU gets a device too, though one without float16.
 """
 
 import ctypes as c
@@ -120,6 +122,31 @@ def _nap_while_waiting(device: _PTR) -> None:
     _write(_slot(fence, 8), _address(prototype(completed_value)))
 
 
+def _admit_webgpu(device: _PTR) -> None:
+    """It asks for shader model 6, a handle to its fence, and each pipeline's cached form. The last two go unused."""
+    check, create = _method(device, 13, _U32, _PTR, _U32), _method(device, 11, _PTR, _PTR, _PTR)
+    make_blob = c.WinDLL("d3dcompiler_47").D3DCreateBlob
+
+    def any_handle(this: int, fence: int, attributes: int, access: int, name: int, out: int) -> int:
+        _PTR.from_address(out).value = c.windll.kernel32.CreateEventW(None, 0, 0, None)
+        return 0
+
+    def check_feature(this: int, feature: int, data: int, size: int) -> int:
+        if feature != 7:
+            return check(this, feature, data, size)
+        _U32.from_address(data).value = 0x62
+        return 0
+
+    def create_pipeline(this: int, description: int, interface: int, out: int) -> int:
+        if not (status := create(this, description, interface, out)):
+            _replace(_PTR.from_address(out), 8, lambda this, blob: make_blob(c.c_size_t(1), _PTR(blob)), _PTR)
+        return status
+
+    _replace(device, 11, create_pipeline, _PTR, _PTR, _PTR)
+    _replace(device, 31, any_handle, _PTR, _PTR, _U32, _PTR, _PTR)
+    _replace(device, 13, check_feature, _U32, _PTR, _U32)
+
+
 def start_counting() -> None:
     """Installs the counters that `gpu_work` reads. Call it once, before the first session is created."""
     allocator, commands, queue = _PTR(), _PTR(), _PTR()
@@ -168,3 +195,5 @@ _device = _open_device()
 _read_dxil(_device)
 if "DML_SOFTWARE_DEVICE" in os.environ:
     _nap_while_waiting(_device)
+if "DML_WEBGPU" in os.environ:
+    _admit_webgpu(_device)

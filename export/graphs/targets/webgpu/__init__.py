@@ -59,6 +59,12 @@ TARGETS = {
     "webgpu-fused": replace(_PORTABLE, onnxruntime=(1, 30), lowerings=lowerings.FUSED, faults=rules.fused_faults),
     "webgpu": _PORTABLE,
     "webgpu-plain": replace(
-        _PORTABLE, speculates=False, leaps=False, widths=(1, 16, 64), products=torch.float32, stream=torch.Tensor.float
+        _PORTABLE,
+        speculates=False,
+        leaps=False,
+        widths=(1, 16, 64),
+        products=torch.float32,
+        halves=False,  # so that it also serves a GPU without float16
+        stream=torch.Tensor.float,
     ),
 }

@@ -7,7 +7,7 @@ from runtime.bundle import Bundle
 from runtime.engine import selftest
 from runtime.engine.memory import default_context, longest_context
 from runtime.engine.pace import Costs
-from runtime.engine.runner import Runner
+from runtime.engine.runner import LAST, Runner
 from runtime.engine.sequence import Sequence
 from runtime.engine.trial import NO_GRAPHS, Trial, try_device
 from runtime.errors import DeltaportError
@@ -134,7 +134,7 @@ def _load(device: Device, trial: Trial, context: int | None) -> Engine:
     with device_errors():
         runner = Runner(device, device.programs[passed.program], passed.seconds)
         sequence = runner.start(context or default_context(device, runner.program))
-        runner.head(1, {"hidden": "last"})  # before the body: the CPU holds this largest matrix twice as it repacks it
+        runner.head(1, LAST)  # before the body: the CPU holds this largest matrix twice as it repacks it
         runner.read(sequence, [0]).scores()  # graphs load on first use, and a model that does not fit should fail here
         runner.rewind(sequence, 0)
     return Engine(runner, sequence, notes, passed.costs or Costs())

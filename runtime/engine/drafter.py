@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from runtime.engine.graphs import Inputs
-from runtime.engine.runner import Call, Runner
+from runtime.engine.runner import LAST, Call, Runner
 from runtime.engine.scores import finite
 from runtime.engine.sequence import Sequence
 from runtime.engine.shortlist import Shortlist
@@ -37,7 +37,7 @@ class Drafter:
         self._slot, self._row, self._other_row = call.inputs.slot, "guess.0", "guess.1"
         if "last" not in self._run([*self.sequence.keys[self._slot + 1 :], token], call.width, call.hidden):
             self._slot -= 1  # a graph for prompts has only filled the caches
-            self._run([token], 1, {"hidden": "last"})
+            self._run([token], 1, LAST)
 
     def follow(self, call: Call, token: int) -> None:
         """The same within a reply, whose tokens may be guessed again."""

@@ -12,7 +12,7 @@ from runtime.bundle import Role
 from runtime.bundle.plan import STEPS, plan_layout
 from runtime.bundle.ports import BANNED
 from runtime.engine.graphs import Graphs, Inputs, digits
-from runtime.engine.runner import Call, Runner
+from runtime.engine.runner import LAST, Call, Runner
 from runtime.engine.scores import Scores, finite
 from runtime.engine.sequence import SIDES, Sequence
 from runtime.providers.device import Buffer
@@ -48,7 +48,7 @@ class Lookahead:
     def __init__(self, runner: Runner, sequence: Sequence, plan: Callable[[], Mapping[str, np.ndarray]]) -> None:
         """`plan` gives the sampler's fields of a plan, from its next pick on."""
         self._runner, self._graphs, self._sequence, self._plan = runner, runner.graphs, sequence, plan
-        self._vocabulary = runner.device.bundle.manifest.vocabulary
+        self._vocabulary = runner.vocabulary
         layout = plan_layout(self._vocabulary)
         ends = accumulate(layout.values())
         self._fields = {name: slice(end - size, end) for (name, size), end in zip(layout.items(), ends, strict=True)}
@@ -109,9 +109,9 @@ class Lookahead:
 
     def _head(self, allowed: np.ndarray | None) -> tuple[Role, dict[str, str]]:
         if allowed is None:
-            return "head", {"hidden": "last"}
+            return "head", LAST
         self._graphs.recall(np.packbits(~allowed[: self._vocabulary]), "mask")
-        return "sieve", {"hidden": "last", "banned": "mask"}
+        return "sieve", LAST | {"banned": "mask"}
 
     def _read(self, plan: Buffer, count: int, allowed: np.ndarray | None) -> list[Scores]:
         done = self._graphs.device.read(plan)[0]

@@ -100,7 +100,7 @@ def _guess_seconds(runner: Runner, sequence: Sequence) -> float:
 
 
 def _tokens(runner: Runner, count: int) -> list[int]:
-    return [index % runner.device.bundle.manifest.vocabulary for index in range(count)]
+    return [index % runner.vocabulary for index in range(count)]
 
 
 def _least_time(runner: Runner, sequence: Sequence, work: Callable[[], object]) -> float:

@@ -24,7 +24,8 @@ _DOUBLING_DEPTH = 8192
 """A cautious guess at the depth where a call takes twice as long. For Qwen3.5 it is about 20,000."""
 _LONGEST_DEEP_CALL = 1.2
 """In seconds. Windows resets a GPU whose call takes 2."""
-_LAST = {"hidden": "last"}
+LAST = {"hidden": "last"}
+"""The route by which a graph reads the hidden state of the latest token."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +42,19 @@ class Call:
     @property
     def hidden(self) -> dict[str, str]:
         """The route by which another graph reads its hidden states."""
-        return _LAST if self.width == 1 else {}
+        return LAST if self.width == 1 else {}
 
     @property
     def divisible(self) -> bool:
         """Whether `commit` can keep fewer tokens than the call read."""
         return self.runner.program.speculates and self.width <= VERIFY_WIDTH
 
-    def scores(self) -> Scores:
-        """What follows the last token."""
-        return self.runner.head(1, _LAST)[0]
+    def scores(self, candidates: bool = True) -> Scores:
+        """What follows the last token. Without a GPU's `candidates`, nothing is read from it yet."""
+        return self.runner.head(1, LAST, candidates)[0]
 
     def all_scores(self, candidates: bool = True) -> list[Scores]:
-        """What follows each token. Without a GPU's `candidates`, nothing is read from it yet."""
+        """What follows each token."""
         return self.runner.head(self.width, self.hidden, candidates)[: len(self.inputs)]
 
     def commit(self, count: int) -> None:
@@ -76,7 +77,7 @@ class Runner:
         self.graphs = Graphs(device, program)
         bundle = device.bundle
         self._embedding = Table(bundle, embedding_name(bundle.manifest.tensors))
-        self._embedding_scale, self._vocabulary = np.array(bundle.tensor(EMBEDDING_SCALE)), bundle.manifest.vocabulary
+        self._embedding_scale, self.vocabulary = np.array(bundle.tensor(EMBEDDING_SCALE)), bundle.manifest.vocabulary
         self._overwrites = all(state.in_place for state in program.states.values())
         """Whether a single token, which is never taken back, stays on its side. That spares the CPU a copy."""
         self._feed = next(port for port in program.ports.values() if isinstance(port, Feed))
@@ -169,7 +170,7 @@ class Runner:
         chosen, rows = buffers.get("candidates"), partial(self.device.read, buffers["logits"])
         best = finite(self.device.read(chosen)) if chosen and candidates else [None] * width
         logits = cache(rows if candidates else lambda: finite(rows()))
-        return [Scores(partial(lambda row: logits()[row], row), self._vocabulary, best[row]) for row in range(width)]
+        return [Scores(partial(lambda row: logits()[row], row), self.vocabulary, best[row]) for row in range(width)]
 
     def can_rewind(self, sequence: Sequence, length: int) -> bool:
         """Caches can be cut anywhere. Recurrent states go back only to the start, or into the latest call."""

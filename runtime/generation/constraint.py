@@ -38,15 +38,14 @@ class Constraint:
         self.tight = False
         """Whether so few tokens may come next that a GPU's candidates would seldom hold enough of them."""
         self._mask: np.ndarray | None = None
-        self._bits, self._steady = b"", 0
+        self._bits, self._unpacked, self._steady = b"", np.zeros(0, bool), 0
         self._number = b""
         """The numerals that the text ends with."""
         self._look_ahead()
 
-    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
-        if isinstance(ids, slice) or self._mask is not None:
-            return np.where(self.mask()[ids][: len(logits)], logits, -np.inf)
-        return np.where(list(map(self._allows, ids.tolist())), logits, -np.inf)
+    def __call__(self, ids: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        allowed = list(map(self._allows, ids.tolist())) if self._mask is None else self._mask[ids]
+        return np.where(allowed, logits, -np.inf)
 
     def accept(self, token: int) -> None:
         numeral, self._mask = self._landmarks.numerals.get(token), None
@@ -56,15 +55,24 @@ class Constraint:
             self._look_ahead()
 
     def mask(self) -> np.ndarray:
-        """For each token, whether it may come next."""
+        """For each token, whether it may come next. While that stays the same, so does the array, as a rule."""
         if self._mask is None:
             bits = self._matcher.compute_bitmask()
             self._check()
-            self._bits, self._steady = bits, self._steady + 1 if bits == self._bits else 0
-            self._mask = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(bool)
-            if self._number:
-                self._mask[list(filter(self._overflows, self._landmarks.numerals))] = False
+            self._steady += 1
+            if bits != self._bits:
+                self._bits, self._steady = bits, 0
+                self._unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(bool)
+            self._mask = self._unpacked
+            numerals = self._landmarks.numerals if self._number else ()
+            if overflowing := [token for token in numerals if self._mask[token] and self._overflows(token)]:
+                self._mask = self._mask.copy()
+                self._mask[overflowing] = False
         return self._mask
+
+    def exceeds(self, earlier: np.ndarray) -> bool:
+        """Whether a token may come next that an earlier mask forbade."""
+        return self.mask() is not earlier and bool((self.mask() > earlier).any())
 
     def steady(self) -> int:
         """For how many tokens the mask has been what it is now."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 from runtime.bundle.plan import STEPS
 from runtime.engine.graphs import Inputs
@@ -91,11 +91,18 @@ def step(
 
 
 def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler) -> tuple[Call, Iterator[Pick]]:
-    """Reads a token and those that must follow it, and samples the next. Their logits are computed only on demand."""
+    """Reads a token and those that must follow it, and picks the next. Forced picks get their logits only on demand."""
     call = runner.read(sequence, tokens)
-    last, rows = call.scores(), cache(call.all_scores)
-    skipped = [Scores(partial(lambda row: rows()[row].fetch(), row), last.vocabulary) for row in range(len(tokens) - 1)]
-    return call, (Pick(sampler.pick(scores), scores) for scores in (*skipped, last))
+    rows = cache(call.all_scores)
+
+    def pick(row: int) -> Pick:
+        if sampler.forced:
+            scores = Scores(lambda: rows()[row].fetch(), runner.vocabulary)
+        else:
+            scores = call.scores(sampler.wants_candidates)
+        return Pick(sampler.pick(scores), scores)
+
+    return call, map(pick, range(len(tokens)))
 
 
 def _leap_length(runner: Runner, written: int, constraint: Constraint | None) -> int:
@@ -125,7 +132,7 @@ def _worth_reading(runner: Runner, sequence: Sequence, forced: list[int]) -> lis
 def _verify(call: Call, sampler: Sampler, stop: Collection[int]) -> list[Pick]:
     """Samples after each token of a call, for as long as the next one is what was sampled."""
     picks: list[Pick] = []
-    rows = call.all_scores(candidates=not (sampler.constraint and sampler.constraint.tight))
+    rows = call.all_scores(sampler.wants_candidates)
     for scores, guess in zip(rows, [*call.inputs.keys[1:], None], strict=True):
         try:
             picks.append(Pick(sampler.pick(scores), scores))

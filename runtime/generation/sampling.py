@@ -149,6 +149,11 @@ class Sampler:
         """The next picks, as far as they do not depend on the logits."""
         return self.constraint.forced if self.constraint else []
 
+    @property
+    def wants_candidates(self) -> bool:
+        """Whether those of a GPU would likely do for the next pick."""
+        return not (self.constraint and self.constraint.tight)
+
     def pick(self, scores: Scores) -> int:
         ids, weights = (np.array(self.forced[:1]), np.ones(1)) if self.forced else self.distribution(scores)
         totals = weights.cumsum(dtype=np.float64)
@@ -194,7 +199,7 @@ class Sampler:
     def _top_k(self, scores: Scores, k: int) -> tuple[np.ndarray, np.ndarray]:
         constraint = self.constraint
         spares = scores.packed_best is not None or (constraint and not constraint.tight)  # the row, or the mask
-        if constraint and scores.allowed is not None and (constraint.mask() > scores.allowed).any():
+        if constraint and scores.allowed is not None and constraint.exceeds(scores.allowed):
             spares = False  # the device left out tokens that have become possible
         if k and spares and all(processor.only_lowers for processor in self._processors):
             ids, raw = scores.best(max(k, CANDIDATES) if constraint else k)

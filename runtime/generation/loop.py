@@ -106,13 +106,16 @@ def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler
 
 
 def _leap_length(runner: Runner, written: int, constraint: Constraint | None) -> int:
-    """What a leap decodes past the end of a reply, or past a change of the mask, is lost.
+    """What a leap decodes past the end of a reply, or past a draw that a changed mask has spoiled, is lost.
 
-    A mask is taken to last as long again as it has. The square root balances that loss against the round trips.
+    Draws are taken to stay right for twice as long as the mask has, and a little more in free text. The square root
+    balances that loss against the round trips.
     """
     if not constraint:
         return STEPS if written >= STEPS else STEPS // 2
-    return min(STEPS, 1 + math.ceil(math.sqrt(constraint.steady() * _ROUND_TRIP / runner.seconds[1])))
+    if constraint.tight and not constraint.steady():
+        return 1
+    return min(STEPS, 1 + math.ceil(math.sqrt(2 * (2 + constraint.steady()) * _ROUND_TRIP / runner.seconds[1])))
 
 
 def _will_leap_on(

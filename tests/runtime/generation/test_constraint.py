@@ -72,6 +72,15 @@ def test_forced_tokens_are_read_in_one_call(random_bundle, widths, program, spec
     check_form(random_bundle, model, 0.02, program)
 
 
+def test_forced_tokens_that_take_several_calls_need_no_logits(random_bundle, widths, monkeypatch):
+    model = model_with(random_bundle, open_program(random_bundle, "webgpu", provider="cpu", widest=3))
+    heads, head = [], Runner.head
+    monkeypatch.setattr(Runner, "head", lambda *arguments: heads.append(0) or head(*arguments))
+    reply = model.complete("a", response_format=formatted(pattern("^[ab]{1}0123456789[ab]$")), temperature=0)
+    assert json.loads(reply.read().content)[1:-1] == "0123456789"
+    assert (len(heads), widths.count(3)) == (4, 3)  # after the prompt, for each letter, and for the end
+
+
 def test_a_limit_within_forced_tokens_is_kept(random_bundle):
     model = model_with(random_bundle, open_program(random_bundle, "cpu", 256))
     (reply := model.chat(HI, 9, response_format=formatted(FORM), seed=0)).read()

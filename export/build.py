@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, get_args
 
+from export.genai.folder import GenaiFolder
 from export.pipeline.assemble import Check, assemble
 from export.pipeline.progress import show_progress, size
 from export.pipeline.settings import Settings
@@ -17,9 +18,11 @@ from export.pipeline.workspace import Workspace
 from runtime.bundle import WEIGHTS, Bundle
 from runtime.errors import memory_errors, run_command
 
+Built = Bundle | GenaiFolder
+
 
 @memory_errors()
-def build(model: str | Path, output: str | Path | None = None, *, olive: bool = True, **options: Any) -> Bundle:
+def build(model: str | Path, output: str | Path | None = None, *, olive: bool = True, **options: Any) -> Built:
     """Builds `model`, a folder or a hub name, into the folder `output`. `options` are the fields of `Settings`.
 
     An AWQ build runs as an Olive workflow unless `olive` is false. The stages and their bytes are the same either way.
@@ -27,7 +30,8 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
     settings = Settings.parse(**options)
     source = Source.preview(model, settings)
     checkpoint = source.definition.checkpoint
-    with Workspace.claim(output or f"{checkpoint.name}-{settings.quant}") as workspace:
+    name = f"{checkpoint.name}-{settings.quant}" + "-genai" * (settings.format == "genai")
+    with Workspace.claim(output or name) as workspace:
         source = fetch(source, model, settings, workspace)
         if olive and settings.quant == "awq":
             from export.pipeline.workflow import run_workflow  # importing Olive takes seconds
@@ -35,15 +39,15 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
             run_workflow(checkpoint.folder, workspace.output, settings)
         else:
             assemble(source, settings, workspace, key=write_weights(source, settings, workspace))
-    return Bundle.open(workspace.output)
+    return (Bundle if settings.format == "bundle" else GenaiFolder).open(workspace.output)
 
 
-def model_bytes(bundle: Bundle) -> int:
+def model_bytes(bundle: Built) -> int:
     """The size of the weights and the graphs, which `--max-size` bounds."""
     return sum(file.stat().st_size for file in [bundle.folder / WEIGHTS, *bundle.folder.rglob("*.onnx")])
 
 
-def summary(bundle: Bundle) -> str:
+def summary(bundle: Built) -> str:
     folder = bundle.folder.relative_to(Path.cwd()) if bundle.folder.is_relative_to(Path.cwd()) else bundle.folder
     widths = Counter(matrix.bits for matrix in bundle.manifest.matrices.values())
     contents = ", ".join(f"{count} matrices at {bits} bits" for bits, count in sorted(widths.items())) or "float32"
@@ -55,11 +59,11 @@ def summary(bundle: Bundle) -> str:
             f"{check.scores.top1:.0%} of {check.scores.tokens} held-out tokens"
         )
         if check.reply is None:
-            lines.append(
-                "That was measured layer by layer, without a sample reply: the bundle is too large for a build to load"
-            )
+            lines.append("That was measured layer by layer, without a sample reply: the build could not load the model")
         else:
             lines += [f"> {check.prompt}", "".join(letter if letter.isprintable() else " " for letter in check.reply)]
+    if isinstance(bundle, GenaiFolder):
+        return "\n".join([*lines, "", f"Load it with onnxruntime_genai.Model({str(folder)!r})"])
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return "\n".join([*lines, "", f"Chat with it: python -m runtime.chat {quote([str(folder)])}"])
 
@@ -67,7 +71,7 @@ def summary(bundle: Bundle) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m export.build", description="Builds a bundle from a checkpoint.")
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its name on the Hugging Face hub")
-    parser.add_argument("-o", "--output", metavar="DIR", help="the bundle's folder (default: NAME-QUANT)")
+    parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write (default: NAME-QUANT[-genai])")
     placeholders = {"definition": "FILE", "calibration": "FILE", "calibration_tokens": "N", "max_size": "SIZE"}
     for name, field in Settings.model_fields.items():
         flag = "--" + name.replace("_", "-")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from export.calibration.experts import RoutedExperts
 from export.calibration.layerwise import FloatModel, run_layer
-from export.graphs import write_programs
+from export.graphs import write_decoder, write_programs
 from export.pipeline.layout import Formats, Layout, Shapes, slabs, within
 from export.pipeline.progress import progress, size
 from export.pipeline.settings import Settings
@@ -36,7 +36,7 @@ class Planner:
             name: {form: form.nbytes(*shapes.matrices[name]) for form in forms} for name, forms in self.choices.items()
         }
         self.uniform = (
-            {} if settings.quant == "none" else dict.fromkeys(shapes.matrices, settings.format) | shapes.fixed
+            {} if settings.quant == "none" else dict.fromkeys(shapes.matrices, settings.block_format) | shapes.fixed
         )
         self.smallest = {name: min(sizes, key=sizes.__getitem__) for name, sizes in self.sizes.items()}
         self.nbytes = Layout.of(shapes, self.uniform).nbytes
@@ -79,7 +79,8 @@ class Planner:
         layout = Layout.of(self.shapes, formats)
         with TemporaryDirectory(dir=workspace.scratch) as name:
             folder = Path(name)
-            write_programs(self.source.definition, layout.tensors, layout.matrices, self.source.chat.vocabulary, folder)
+            write = write_decoder if self.settings.format == "genai" else write_programs
+            write(self.source.definition, layout.tensors, layout.matrices, self.source.chat.vocabulary, folder)
             graphs = sum(file.stat().st_size for file in folder.rglob("*.onnx"))
         return graphs + layout.nbytes - self._payload(formats)
 

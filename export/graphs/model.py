@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.definition import Definition
+from export.genai import ports
 from export.graphs import lookahead
+from export.graphs.decoder import DecoderStep
 from export.graphs.lengths import TOKENS
 from export.graphs.matrices import in_slabs
 from export.graphs.step import TracedStep
@@ -69,6 +71,21 @@ class TracedModel:
         tape = {f"tape.{index}": value for index, value in enumerate(kept)}
         self.ports |= dict.fromkeys(tape, Tape())
         return tracer.builder.cut(outputs | after_all | tape), tracer.builder.cut(after_count, tape)
+
+    def decoder(self, vocabulary: int, embeds: bool = True) -> onnx.ModelProto:
+        """The whole model as one standard decoder. Unless it `embeds`, it takes embeddings in place of token ids."""
+        with self._tracing() as tracer:
+            if embeds:
+                x = self._embedded(tracer, tracer.input(ports.IDS, (1, TOKENS), torch.int64).int().flatten())
+            else:
+                x = tracer.input(ports.EMBEDDINGS, (1, TOKENS, self.definition.hidden)).squeeze(0)
+            step = DecoderStep(tracer)
+            for index in range(self.definition.depth):
+                step.layer = index
+                x = self.parts[f"layers.{index}"](x, step)
+            logits = self._logits(tracer, self.parts["head"].norm(x), self.definition.table_rows)
+            outputs = {ports.LOGITS: logits[None][..., :vocabulary], **step.presents}  # padding is never sampled
+        return tracer.builder.cut({name: tracer.name(value) for name, value in outputs.items()})
 
     def reset(self) -> onnx.ModelProto:
         """Fills the recurrent states of the bodies with zeros where they are, which is much quicker than an upload."""
@@ -154,11 +171,15 @@ class TracedModel:
         return torch.cat([values.float(), ids.float()], 1)
 
     def _feed(self, tracer: Tracer, tokens: Tensor, digits: Tensor) -> Tensor:
+        last = self.definition.table_rows - 1
+        tokens = tokens.int().flatten().clamp(0, last)  # after NaN logits, a draw may be any number
+        return torch.cat([self._embedded(tracer, tokens), digits], 1)
+
+    def _embedded(self, tracer: Tracer, tokens: Tensor) -> Tensor:
         rows, hidden = self.definition.table_rows, self.definition.hidden
         table = tracer.bind(torch.empty(rows, hidden, device="meta"), embedding_name(self.tensors))
-        tokens = tokens.int().flatten().clamp(0, rows - 1)  # after NaN logits, a draw may be any number
         embedded = lookahead.table_rows(tracer.packed(table) or table, tokens)
-        return torch.cat([embedded[:, :hidden] * self.parts["head"].embedding_scale, digits], 1)
+        return embedded[:, :hidden] * self.parts["head"].embedding_scale
 
     def _hidden(self, tracer: Tracer, width: int) -> Tensor:
         return tracer.input("hidden", (width, self.definition.hidden), port=Signal(kind="hidden"))

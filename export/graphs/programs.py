@@ -10,10 +10,11 @@ import onnx
 import torch
 
 from export.definition import Definition
+from export.genai.folder import GRAPH
 from export.graphs.lengths import TOKENS
 from export.graphs.model import TracedModel
 from export.graphs.target import Key, Target
-from export.graphs.targets import TARGETS
+from export.graphs.targets import TARGETS, genai
 from runtime.bundle import Graph, Program, StoredMatrix, StoredTensor
 from runtime.bundle.ports import COMMON_TOKENS
 from runtime.errors import DeltaportError
@@ -70,6 +71,20 @@ def write_programs(
             ports={name: port for name, port in model.ports.items() if name in used},
         )
     return programs
+
+
+@torch.inference_mode()
+def write_decoder(
+    definition: Definition[Any],
+    tensors: Mapping[str, StoredTensor],
+    matrices: Mapping[str, StoredMatrix],
+    vocabulary: int,
+    folder: Path,
+) -> None:
+    """The genai format's one graph, in place of the programs."""
+    parts = {part: definition.load(part, "meta") for part in definition.parts}
+    graph = TracedModel(definition, parts, tensors, matrices, genai.TARGET).decoder(vocabulary)
+    (folder / GRAPH).write_bytes(_finish(graph, genai.TARGET, GRAPH).SerializeToString())
 
 
 def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.ModelProto]]:

@@ -11,16 +11,22 @@ from pydantic import JsonValue
 from torch import Tensor
 
 from export.calibration.layerwise import FloatModel, StoredModel
-from export.graphs import write_programs
+from export.genai.config import write_configs
+from export.genai.folder import GRAPH
+from export.genai.session import Reader
+from export.graphs import write_decoder, write_programs
+from export.graphs.targets import genai
+from export.pipeline.excerpt import GENAI, cpu_session
 from export.pipeline.layout import Layout, Shapes
 from export.pipeline.parity import check_graphs
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import Settings, pick_device
 from export.pipeline.source import Source
 from export.pipeline.workspace import Workspace
+from export.tokenizer import ChatFiles
 from quantize.corpus import built_in_held_out
 from runtime import Model
-from runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest, Record
+from runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest, Program, Record
 from runtime.bundle.integrity import digest
 from runtime.engine import selftest
 from runtime.errors import DeltaportError
@@ -30,7 +36,7 @@ from runtime.providers.device import VERSION
 log = logging.getLogger(__name__)
 
 QUESTION, OPENING = "What is a violin?", "A violin is"
-CHECK_WINDOW = 256
+CHECK_WINDOW, REPLY_TOKENS = 256, 32
 LARGEST_LOADED, LOADABLE_SHARE = 3 * 10**9, 0.4
 """A bundle above these bytes, or this share of the memory, is checked a layer at a time in PyTorch. The runtime needs
 about twice a bundle's size, and a build's memory must not grow with the model's depth."""
@@ -42,7 +48,7 @@ class Check(Record):
     scores: Scores
     prompt: str
     reply: str | None
-    """None if the bundle was too large to load, and its weights were measured in PyTorch."""
+    """None if the build could not load the model, and its weights were measured in PyTorch."""
 
 
 @torch.no_grad()
@@ -60,13 +66,12 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
         "layer_errors": {name: float(f"{error:.3g}") for name, error in journal.layer_errors.items()},
         "matrix_errors": {name: float(f"{error:.3g}") for name, error in journal.matrix_errors.items()},
     }
-    vocabulary = source.chat.vocabulary
-    programs = write_programs(definition, layout.tensors, layout.matrices, vocabulary, folder, digest(folder / WEIGHTS))
+    programs = _write_graphs(source, settings, layout, folder)
     source.chat.write(folder)
     manifest = Manifest(
         name=definition.checkpoint.name,
         architecture=definition.architecture,
-        vocabulary=vocabulary,
+        vocabulary=source.chat.vocabulary,
         max_context=definition.max_context,
         chat=source.chat.settings,
         files=_digests(folder),
@@ -78,23 +83,38 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
 
     bundle, device = Bundle(folder, manifest), pick_device(settings.device)
     stored = StoredModel(definition, device, bundle)
-    selftest.record(bundle, partial(_logits, stored))
-    check_graphs(
-        StoredModel(definition, torch.device("cpu"), bundle), Layout.of(shapes, {}), _checked(manifest, settings)
-    )
-    workspace.write_manifest(manifest := manifest.model_copy(update={"files": _digests(folder)}))
+    if settings.format == "bundle":
+        selftest.record(bundle, partial(_logits, stored))
+    checked = _checked(manifest, settings)
+    check_graphs(StoredModel(definition, torch.device("cpu"), bundle), Layout.of(shapes, {}), checked)
+    write = workspace.write_manifest if settings.format == "bundle" else workspace.write_record
+    write(manifest := manifest.model_copy(update={"files": _digests(folder)}))
     if settings.check:
         # A build without calibration is meant to be quick, and so is its check.
         windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
-        loadable = layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * memory_limit()[0])
+        loadable = checked and layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * memory_limit()[0])
         check = _check(source, windows, FloatModel(definition, device), bundle if loadable else stored)
-        workspace.write_manifest(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
+        write(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
     gc.collect()  # Windows renames no folder in which a file is still mapped
     workspace.publish()
 
 
+def _write_graphs(source: Source, settings: Settings, layout: Layout, folder: Path) -> dict[str, Program]:
+    model = source.definition, layout.tensors, layout.matrices, source.chat.vocabulary
+    if settings.format == "bundle":
+        return write_programs(*model, folder, digest(folder / WEIGHTS))
+    write_decoder(*model, folder)
+    write_configs(source.definition, source.chat, folder)
+    return {}
+
+
 def _checked(manifest: Manifest, settings: Settings) -> list[str]:
     """The programs to run. For a GPU's, a family's own tests and each device's self-test can stand in."""
+    if settings.format == "genai":
+        if genai.TARGET.onnxruntime <= VERSION:
+            return [GENAI]
+        log.warning("The graph will not be run: this ONNX Runtime is too old for it. Only the weights can be checked")
+        return []
     thorough = settings.check or settings.definition is not None
     return [
         name
@@ -116,7 +136,11 @@ def _check(source: Source, windows: Tensor, reference: FloatModel, built: Bundle
     first = windows.shape[1] // 2
     expected = [states[first:] for states in reference.last_states(list(windows), "Checking")]
     prompt, reply = QUESTION if source.chat.has_template else OPENING, None
-    if isinstance(built, Bundle):
+    if isinstance(built, Bundle) and not built.manifest.programs:
+        session = cpu_session((built.folder / GRAPH).read_bytes(), built.folder)
+        found = (streamed_rows([Reader(session).read(tokens.numpy())], first) for tokens in windows)
+        reply = _decoder_reply(Reader(session), source.chat, prompt)
+    elif isinstance(built, Bundle):
         model = Model.load(built.folder, "cpu", context=windows.shape[1], speculate=False)
         found = (streamed_rows(model.stream_logits(tokens.tolist()), first) for tokens in windows)
         reply = _reply(model, prompt)
@@ -135,7 +159,21 @@ def _check(source: Source, windows: Tensor, reference: FloatModel, built: Bundle
 
 def _reply(model: Model, prompt: str) -> str:
     if model.tokenizer.template is None:
-        pieces = model.complete(prompt, 32, temperature=0)
+        pieces = model.complete(prompt, REPLY_TOKENS, temperature=0)
     else:
-        pieces = model.chat([{"role": "user", "content": prompt}], 32, temperature=0, reasoning_budget=0)
+        pieces = model.chat([{"role": "user", "content": prompt}], REPLY_TOKENS, temperature=0, reasoning_budget=0)
     return "".join(piece.text for piece in pieces).strip()
+
+
+def _decoder_reply(reader: Reader, chat: ChatFiles, prompt: str) -> str:
+    tokenizer, reply = chat.tokenizer, list[int]()
+    if chat.has_template:
+        unread = tokenizer.encode_chat([{"role": "user", "content": prompt}], **tokenizer.template_variables(False))
+    else:
+        unread = tokenizer.text_prompt(prompt, CHECK_WINDOW).tokens
+    while len(reply) < REPLY_TOKENS:
+        unread = [int(reader.read(np.array(unread, np.int64))[-1].argmax())]
+        if unread[0] in chat.settings.stop_tokens:
+            break
+        reply += unread
+    return tokenizer.decode(reply).strip()

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from export.definition import Definition
+from export.genai.session import Reader
 from export.graphs.model import TracedModel
 from export.graphs.target import Target
-from export.graphs.targets import TARGETS
+from export.graphs.targets import TARGETS, genai
 from export.ops.scan import CHUNK
 from export.pipeline.layout import Layout, within
 from export.step import Step
@@ -27,6 +29,8 @@ from runtime.providers.device import Wishes
 
 TABLE_ROWS = 256
 """Of the output table, which reads the part's output."""
+GENAI = "genai"
+"""Names the genai format's graph among the programs."""
 
 
 class Stage(nn.Module):
@@ -65,6 +69,8 @@ class Excerpt:
 
         It runs on the CPU provider and in float32, so that an error cannot be put down to rounding.
         """
+        if name == GENAI:
+            return self._decoder_logits(bundle, x, [kept for _, kept in calls])
         model = self._model(bundle.manifest.tensors, bundle.manifest.matrices, _in_float32(TARGETS[name]))
         graphs = dict(_trace(model))
         program = bundle.manifest.programs[name].model_copy(update={"graphs": tuple(graphs), "ports": model.ports})
@@ -77,6 +83,13 @@ class Excerpt:
             rows += [scores.fetch().copy() for scores in call.all_scores()[:kept]]
             call.commit(kept)
         return torch.from_numpy(np.stack(rows))
+
+    @torch.inference_mode()
+    def _decoder_logits(self, bundle: Bundle, x: Tensor, lengths: list[int]) -> Tensor:
+        model = self._model(bundle.manifest.tensors, bundle.manifest.matrices, _in_float32(genai.TARGET))
+        graph = _rewritten(model.decoder(model.definition.table_rows, embeds=False), model.target)
+        reader = Reader(cpu_session(graph.SerializeToString(), bundle.folder))
+        return torch.cat([torch.from_numpy(reader.read(rows.numpy())) for rows in x.split(lengths)])
 
     @torch.inference_mode()
     def _model(
@@ -102,10 +115,25 @@ def _in_float32(target: Target) -> Target:
 @torch.inference_mode()
 def _trace(model: TracedModel) -> Iterator[tuple[Graph, onnx.ModelProto]]:
     for (role, width), graph in [(("head", None), model.head(model.definition.table_rows)), *model.bodies(CHUNK)]:
-        for rewrite in model.target.rewrites:
-            rewrite(graph)
-        del graph.graph.value_info[:]
-        yield Graph.model_validate({"role": role, "width": width, "file": f"{role}-{width or 0}.onnx"}), graph
+        listed = Graph.model_validate({"role": role, "width": width, "file": f"{role}-{width or 0}.onnx"})
+        yield listed, _rewritten(graph, model.target)
+
+
+def _rewritten(graph: onnx.ModelProto, target: Target) -> onnx.ModelProto:
+    for rewrite in target.rewrites:
+        rewrite(graph)
+    del graph.graph.value_info[:]
+    return graph
+
+
+def cpu_session(graph: bytes, folder: Path) -> ort.InferenceSession:
+    """For a graph whose weights are in `folder`."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # errors arrive as exceptions
+    options.enable_cpu_mem_arena = False  # or each session would keep an unpacked matrix
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
 class _Host(Cpu):
@@ -113,14 +141,8 @@ class _Host(Cpu):
 
     def __init__(self, bundle: Bundle, graphs: Mapping[Graph, onnx.ModelProto]) -> None:
         super().__init__(bundle, Wishes())
-        options = ort.SessionOptions()
-        options.log_severity_level = 4  # errors arrive as exceptions
-        options.enable_cpu_mem_arena = False  # or each session would keep an unpacked matrix
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.folder))
         self.sessions = {
-            listed: ort.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
-            for listed, graph in graphs.items()
+            listed: cpu_session(graph.SerializeToString(), bundle.folder) for listed, graph in graphs.items()
         }
 
     def session(self, program: Program, graph: Graph, sizes: Mapping[str, int]) -> ort.InferenceSession:

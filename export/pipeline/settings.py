@@ -17,6 +17,9 @@ WINDOW = 512
 
 
 class Settings(Record):
+    format: Literal["bundle", "genai"] = Field(
+        "bundle", description="bundle: for deltaport's runtime. genai: one ONNX model, for onnxruntime-genai and others"
+    )
     quant: Literal["awq", "rtn", "none"] = Field(
         "awq", description="awq: calibrated, the most accurate. rtn: plain rounding, the fastest. none: float32"
     )
@@ -51,14 +54,18 @@ class Settings(Record):
     def _refuse_idle_options(self) -> Self:
         if self.max_size is not None and self.quant == "none":
             raise ValueError("--max-size cannot be met without quantizing. Use it with --quant awq or rtn")
-        if self.max_size is not None and self.format != Format(4, DEFAULT_BLOCK, DEFAULT_ZEROS):
+        if self.max_size is not None and self.block_format != Format(4, DEFAULT_BLOCK, DEFAULT_ZEROS):
             raise ValueError("--max-size chooses blocks and zero points itself. Leave out either it or them")
         if self.calibration is not None and not self.reads_text:
             raise ValueError(f"--quant {self.quant} has no use for --calibration")
+        if self.format == "genai" and self.draft:
+            raise ValueError("--format genai has no use for --draft")
+        if self.format == "genai" and self.definition is not None:
+            raise ValueError("--format genai cannot take --definition. Build a bundle instead")
         return self
 
     @property
-    def format(self) -> Format:
+    def block_format(self) -> Format:
         return Format(4, self.block, self.zero_points)
 
     @property

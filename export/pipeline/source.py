@@ -10,6 +10,7 @@ from torch import Tensor
 
 from export.definition import Definition
 from export.families import define
+from export.genai.config import require_family, require_stop
 from export.hub import download_weights, find_checkpoint
 from export.pipeline.layout import Shapes, within
 from export.pipeline.settings import Settings
@@ -36,10 +37,15 @@ class Source:
         """Downloads no weights, and so serves for every refusal that needs none."""
         file = settings.definition if settings else None
         checkpoint = find_checkpoint(model, file)
+        if genai := settings and settings.format == "genai":
+            require_family(checkpoint.config)
         definition = define(checkpoint, file)
         if settings and "draft" in definition.parts and not _keeps_draft(definition, settings):
             definition.parts.remove("draft")
-        return cls(definition, ChatFiles.read(checkpoint.folder, checkpoint.config))
+        chat = ChatFiles.read(checkpoint.folder, checkpoint.config)
+        if genai:
+            require_stop(chat)
+        return cls(definition, chat)
 
     def with_weights(self, model: str | Path, settings: Settings | None) -> Self:
         """Completes `preview(model, settings)`."""
@@ -91,6 +97,8 @@ class Source:
 
 def _keeps_draft(definition: Definition, settings: Settings) -> bool:
     """The draft layer adds speed but no accuracy, so within a fixed size it stays only where it costs little."""
+    if settings.format == "genai":
+        return False
     if settings.draft is not None or settings.max_size is None:
         return settings.draft is not False
     weights = {name: math.prod(shape) for name, shape in Shapes.of(definition).matrices.items()}

@@ -116,6 +116,8 @@ def _stream(source: Source, tokens: Tensor, journal: Journal, workspace: Workspa
 def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[str, JsonValue]:
     """The settings that shape the weights, without any path."""
     described: dict[str, JsonValue] = {"quant": settings.quant}
+    if settings.format != "bundle":  # the size of its graph counts towards --max-size
+        described["format"] = settings.format
     if settings.quant != "none":
         described |= settings.model_dump(include={"max_size"} if settings.max_size else {"block", "zero_points"})
     if settings.reads_text:

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from pydantic import Field, JsonValue, ValidationError
 from torch import Tensor
 
+from export.genai.folder import RECORD, genai_files
 from quantize.formats import Format
 from runtime.bundle import MANIFEST, SELF_TEST, TEMPLATE, TOKENIZER, WEIGHTS, Manifest, Record
 from runtime.bundle.integrity import sealed
@@ -99,6 +100,11 @@ class Workspace:
         with _durable(self.staged / MANIFEST) as file:
             file.write(sealed(manifest))
 
+    def write_record(self, manifest: Manifest) -> None:
+        """What the genai format has in place of a manifest."""
+        with _durable(self.staged / RECORD) as file:
+            file.write(manifest.model_dump_json().encode())
+
     def save(self, name: str, tensor: Tensor) -> None:
         with _durable(self.scratch / f"{name}.npy") as file:
             np.save(file, tensor.numpy())
@@ -144,14 +150,14 @@ class Workspace:
 
 
 def _check_replaceable(output: Path) -> None:
-    """Only an empty folder, or one that holds a bundle and nothing else, is ever replaced."""
+    """Only an empty folder, or one that holds what a build wrote and nothing else, is ever replaced."""
     if not output.exists():
         return
     if not output.is_dir():
         raise DeltaportError(f"{output} is a file. Name a new folder with -o")
     if output == Path.cwd().resolve() or os.path.ismount(output):
         raise DeltaportError(f"{output} cannot be renamed, as the build would do. Name a new folder in it with -o")
-    if others := {file.name for file in output.iterdir()} - _bundle_files(output):
+    if others := {file.name for file in output.iterdir()} - (_bundle_files(output) or genai_files(output)):
         raise DeltaportError(
             f"{output} holds other files than a bundle's, such as {min(others)}. Name a new folder with -o"
         )

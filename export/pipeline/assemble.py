@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from pydantic import JsonValue
 from torch import Tensor
@@ -85,7 +86,7 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
     stored = StoredModel(definition, device, bundle)
     if settings.format == "bundle":
         selftest.record(bundle, partial(_logits, stored))
-    checked = _checked(manifest, settings)
+    checked = _checked(bundle, settings)
     check_graphs(StoredModel(definition, torch.device("cpu"), bundle), Layout.of(shapes, {}), checked)
     write = workspace.write_manifest if settings.format == "bundle" else workspace.write_record
     write(manifest := manifest.model_copy(update={"files": _digests(folder)}))
@@ -108,17 +109,17 @@ def _write_graphs(source: Source, settings: Settings, layout: Layout, folder: Pa
     return {}
 
 
-def _checked(manifest: Manifest, settings: Settings) -> list[str]:
+def _checked(bundle: Bundle, settings: Settings) -> list[str]:
     """The programs to run. For a GPU's, a family's own tests and each device's self-test can stand in."""
     if settings.format == "genai":
-        if genai.TARGET.onnxruntime <= VERSION:
+        if genai.runs_on(VERSION, onnx.load(bundle.folder / GRAPH, load_external_data=False)):
             return [GENAI]
         log.warning("The graph will not be run: this ONNX Runtime is too old for it. Only the weights can be checked")
         return []
     thorough = settings.check or settings.definition is not None
     return [
         name
-        for name, program in manifest.programs.items()
+        for name, program in bundle.manifest.programs.items()
         if program.onnxruntime <= VERSION and (thorough or program.provider == "cpu")
     ]
 

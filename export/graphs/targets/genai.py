@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import onnx
+
 from export.graphs.decoder import name_lengths
 from export.graphs.targets import cpu
 from export.graphs.targets.webgpu import rewrites
@@ -11,3 +13,8 @@ TARGET = replace(
     speculates=False,
     rewrites=(rewrites.end_in_kernels, name_lengths),
 )
+
+
+def runs_on(version: tuple[int, ...], model: onnx.ModelProto) -> bool:
+    """Whether that ONNX Runtime has the graph's operators. Only the scan is a recent one."""
+    return TARGET.onnxruntime <= version or all(node.op_type != "LinearAttention" for node in model.graph.node)

@@ -70,11 +70,11 @@ def make_bundle(tmp_path_factory):
     shelf = Path(os.environ.get("DELTAPORT_TEST_BUNDLES") or tmp_path_factory.mktemp("bundles")).resolve()
 
     @cache
-    def make(checkpoint, quant):
-        folder = shelf / fingerprint(checkpoint) / quant
+    def make(checkpoint, quant, format="bundle"):
+        folder = shelf / fingerprint(checkpoint) / format / quant
         if not folder.exists():
             own = folder.with_name(uuid4().hex)
-            build(checkpoint, own, quant=quant, olive=False, check=False)
+            build(checkpoint, own, quant=quant, format=format, olive=False, check=False)
             with suppress(OSError):  # another process was quicker
                 own.rename(folder)
         return folder

@@ -19,14 +19,17 @@ class Reader:
             if port.name != ports.present(port.name)
         }
 
-    def read(self, inputs: np.ndarray) -> np.ndarray:
-        """The logits (tokens, vocabulary) for the next token ids, or for their embeddings if the graph takes those."""
-        self._length += len(inputs)
+    def feed(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """The graph's inputs for the next token ids, or for their embeddings if it takes those."""
         given = {
             ports.IDS if inputs.ndim == 1 else ports.EMBEDDINGS: inputs[None],
-            ports.MASK: np.ones((1, self._length), np.int64),
+            ports.MASK: np.ones((1, self._length + len(inputs)), np.int64),
         }
-        feed = {port.name: (given | self._pasts)[port.name] for port in self._session.get_inputs()}
-        logits, *presents = self._session.run([ports.LOGITS, *map(ports.present, self._pasts)], feed)
+        return {port.name: (given | self._pasts)[port.name] for port in self._session.get_inputs()}
+
+    def read(self, inputs: np.ndarray) -> np.ndarray:
+        """Continues the sequence, and returns the logits (tokens, vocabulary)."""
+        logits, *presents = self._session.run([ports.LOGITS, *map(ports.present, self._pasts)], self.feed(inputs))
+        self._length += len(inputs)
         self._pasts = dict(zip(self._pasts, presents, strict=True))
         return logits[0]

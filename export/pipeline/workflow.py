@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from olive import workflows
 from olive.telemetry import Telemetry
 
-from export.pipeline.passes import DeltaportAwq, DeltaportModel, DeltaportOnnx
+from export.pipeline.passes import DeltaportAwq, DeltaportModel, DeltaportOnnx, PassFailed
 from export.pipeline.settings import Settings
 
 
@@ -20,12 +20,12 @@ def run_workflow(checkpoint: Path, output: Path, settings: Settings) -> None:
         kind.__name__: {"module_path": f"{kind.__module__}.{kind.__name__}"} for kind in (DeltaportAwq, DeltaportOnnx)
     }
     # Olive's cache knows neither the weights nor our code, so it must not outlive the run.
-    with TemporaryDirectory() as scratch, _raising_logged_errors():
+    with TemporaryDirectory() as scratch, _raising_own_errors():
         config = {
             "input_model": {"type": DeltaportModel.model_type, "model_attributes": {"checkpoint": str(checkpoint)}},
             "passes": {
                 "awq": {"type": DeltaportAwq.__name__, "output": str(output), **settings.model_dump(mode="json")},
-                "onnx": {"type": DeltaportOnnx.__name__},
+                "onnx": {"type": DeltaportOnnx.__name__, "hand_over": False},
             },
             "cache_dir": scratch,
             "output_dir": scratch,
@@ -48,8 +48,8 @@ def _disable_telemetry() -> None:
 
 
 @contextmanager
-def _raising_logged_errors() -> Iterator[None]:
-    """Olive logs the exception of a failed pass and returns normally. This raises it, and keeps Olive's log quiet."""
+def _raising_own_errors() -> Iterator[None]:
+    """Raises a pass's error as it was, or one that Olive only logs. It also keeps Olive's log quiet."""
     errors: list[BaseException] = []
 
     class Collector(logging.Handler):
@@ -61,6 +61,8 @@ def _raising_logged_errors() -> Iterator[None]:
     handlers, logger.handlers = logger.handlers, [Collector()]
     try:
         yield
+    except PassFailed as failure:
+        errors.insert(0, failure.__cause__ or failure)
     finally:
         logger.handlers = handlers
     if errors:

@@ -59,7 +59,10 @@ def summary(bundle: Built) -> str:
             f"{check.scores.top1:.0%} of {check.scores.tokens} held-out tokens"
         )
         if check.reply is None:
-            lines.append("That was measured layer by layer, without a sample reply: the build could not load the model")
+            reason = "too large for a build to load"
+            if isinstance(bundle, GenaiFolder):
+                reason += ", or needs a newer ONNX Runtime"
+            lines.append(f"That was measured layer by layer, without a sample reply: the model is {reason}")
         else:
             lines += [f"> {check.prompt}", "".join(letter if letter.isprintable() else " " for letter in check.reply)]
     if isinstance(bundle, GenaiFolder):

@@ -41,8 +41,8 @@ def write_programs(
     files: dict[bytes, str] = {}
     programs: dict[str, Program] = {}
     for name, target in TARGETS.items():
-        if not (target.speculates or target.padded or matrices):
-            continue  # the CPU's plain program differs only in its quantized products
+        if not target.serves(matrices):
+            continue
         model = TracedModel(definition, parts, tensors, matrices, target)
         try:
             graphs = {key: _finish(graph, target, _file(name, key)) for key, graph in _trace(model, vocabulary)}

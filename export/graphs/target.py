@@ -1,6 +1,6 @@
 """Everything in which the programs of a bundle can differ. Each provider's file in `targets` fills it in."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,8 @@ class Target:
     provider: Provider
     onnxruntime: tuple[int, ...] = ()
     """The oldest version that has its operators."""
+    serves: Callable[[Collection[str]], bool] = lambda matrices: True
+    """Whether it would differ from the other targets, for a model with these quantized matrices."""
     speculates: bool = True
     """Whether it has the graphs to guess tokens and to take them back."""
     vendor_kernels: bool = True
@@ -49,6 +51,8 @@ class Target:
     # Operators
     lowerings: Mapping[str, Lowering] = field(default_factory=dict)
     """They come before the common ones. A custom operator without any runs its portable body."""
+    deep_attention: Lowering | None = None
+    """Lowers `attend` in the graph for single tokens deep in a context."""
     stream: Callable[[Tensor], Tensor] = Tensor.float
     """From the fed embeddings to the first layer's input, in float32."""
     experts: Lowering | None = None

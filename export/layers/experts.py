@@ -1,6 +1,8 @@
 """Mixtures of experts."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +40,7 @@ class Experts(nn.Module):
     """MLPs that are never in memory together: `read(index)` fetches the up and down weights of one.
 
     `up` and `down` hold no data. They stand for the bundle's two matrices, in which the experts' rows are stacked.
+    The rows of an expert's gate come first in `read`, and alternate with the others in the bundle, as `QMoE` needs.
     """
 
     def __init__(
@@ -50,7 +53,8 @@ class Experts(nn.Module):
         device: torch.device | None = None,
     ) -> None:
         super().__init__()
-        self.read, self.count, self.activation = read, count, activation
+        self.read = partial(_interleaved, read) if activation.gated else read
+        self.count, self.activation = count, replace(activation, interleaved=activation.gated)
         self.up = linear(torch.empty(count * inner * (1 + activation.gated), hidden, device="meta"), storage="stacked")
         self.down = linear(torch.empty(count * hidden, inner, device="meta"), storage="stacked")
         self.column_scales = torch.ones(hidden, device=device)
@@ -75,6 +79,11 @@ class Experts(nn.Module):
             tokens, ranks = torch.where(chosen == index)
             output.index_add_(0, tokens, self.expert(index)(x[tokens]) * shares[tokens, ranks, None])
         return output
+
+
+def _interleaved(read: Callable[[int], tuple[Tensor, Tensor]], index: int) -> tuple[Tensor, Tensor]:
+    up, down = read(index)
+    return torch.stack(up.chunk(2), 1).view(up.shape), down
 
 
 class Mixture(Branch):

@@ -22,11 +22,13 @@ class Activation:
 
     function: Callable[[Tensor], Tensor]
     gated: bool
+    interleaved: bool = False
+    """Whether the two alternate instead."""
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.gated:
             return self.function(x)
-        gate, up = x.chunk(2, -1)
+        gate, up = x.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else x.chunk(2, -1)
         return self.function(gate) * up
 
 
@@ -53,7 +55,8 @@ class MLP(Branch):
         if self.norm is not None:
             return [ScaleGroup((self.down,), self.norm.folds())]
         if self.activation.gated:
-            return [ScaleGroup((self.down,), row_folds(self.up, slice(self.down.in_features, None)))]
+            rows = slice(1, None, 2) if self.activation.interleaved else slice(self.down.in_features, None)
+            return [ScaleGroup((self.down,), row_folds(self.up, rows))]
         if self.activation == SQUARED_RELU:
             return [ScaleGroup((self.down,), row_folds(self.up, slice(None), power=0.5))]
         return []

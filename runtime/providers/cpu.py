@@ -48,7 +48,7 @@ class Cpu(Device):
     @cached_property
     def _unpacked(self) -> dict[str, ort.OrtValue]:
         """ONNX Runtime copies the matrices as it repacks them. It would map the rest, and crash on a changed file."""
-        tensors = self.bundle.manifest.tensors.items()
+        tensors = [(name, tensor) for name, tensor in self.bundle.manifest.tensors.items() if ".experts." not in name]
         names = [name for name, tensor in tensors if name.endswith(".zeros") and len(tensor.shape) == 2]
         names += [name for name, tensor in tensors if tensor.dtype == "float32" and tensor.nbytes < _SMALL]
         return {name: ort.OrtValue.ortvalue_from_numpy(np.array(self.bundle.tensor(name))) for name in names}

@@ -24,7 +24,7 @@ from runtime.bundle import WEIGHTS, Bundle
 from runtime.errors import DeltaportError
 from tests.checkpoints import mean_kl
 from tests.families import checkpoint_of, held_out_tokens, torch_logits
-from tests.faults import rewrite
+from tests.faults import graph_file, rewrite
 from tests.programs import logits_in_calls, open_program, random_tokens
 
 FAST = {"calibration_tokens": 1024, "olive": False, "check": False}
@@ -104,6 +104,22 @@ def test_experts_that_are_not_chosen_are_not_computed(lopsided, make_bundle, tmp
         for folder in (bundle.folder, make_bundle(lopsided, "rtn"))
     )
     assert np.array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("qwen3-next", {}), ("kimi-linear", {"zero_points": False, "block": 16})], ids=str
+)
+def test_the_cpus_kernel_for_experts_is_as_exact_as_branches(family, options, tmp_path, tmp_path_factory):
+    """Both round their activations to 8 bits. The build has checked both in float32."""
+    checkpoint, tokens = checkpoint_of(family, tmp_path_factory), random_tokens(90)
+    folder = build(checkpoint, tmp_path / "bundle", quant="rtn", **options, **FAST).folder
+    expected = torch_logits(checkpoint, tokens, folder)
+    fused, branched = (
+        mean_kl(expected, logits_in_calls(open_program(folder, program), tokens, [80, 1, 1, 8]))
+        for program in ("cpu-experts", "cpu-fused")
+    )
+    assert b"QMoE" in graph_file(folder, "cpu-experts", "body").read_bytes()
+    assert fused < 1.2 * branched
 
 
 def test_a_size_limit_with_room_to_spare_goes_to_the_experts_too(tmp_path, tmp_path_factory):

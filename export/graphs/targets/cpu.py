@@ -13,6 +13,7 @@ from export import ops
 from export.graphs import kernels
 from export.graphs.builder import Arm
 from export.graphs.experts.branched import branched
+from export.graphs.experts.fused import fused
 from export.graphs.kernels import first_rows
 from export.graphs.lengths import is_dynamic
 from export.graphs.target import Lowering, Target
@@ -71,14 +72,21 @@ _CPU = Target(
     lowerings=_LOWERINGS,
     experts=branched,
 )
+_FUSED = replace(
+    _CPU,
+    onnxruntime=(1, 25, 1),
+    widths=(256,),
+    two_bits=(1, 29),  # before that only with AVX-512, and 200 times slower without
+    lowerings=_LOWERINGS | {"deltaport::scan": kernels.scan},
+)
 TARGETS = {
-    "cpu-fused": replace(
-        _CPU,
-        onnxruntime=(1, 25, 1),
-        widths=(256,),
-        two_bits=(1, 29),  # before that only with AVX-512, and 200 times slower without
-        lowerings=_LOWERINGS | {"deltaport::scan": kernels.scan},
+    "cpu-experts": replace(
+        _FUSED,
+        onnxruntime=(1, 31),
+        experts=fused,
+        serves=lambda matrices: any(".experts." in name for name in matrices),
     ),
+    "cpu-fused": _FUSED,
     "cpu": _CPU,
-    "cpu-plain": replace(_CPU, int8_activations=False, speculates=False),
+    "cpu-plain": replace(_CPU, int8_activations=False, speculates=False, serves=bool),
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -50,6 +50,11 @@ class TracedModel:
             yield ("body", width), body
             if commit:
                 yield ("commit", width), commit
+        if target.deep_attention:
+            lowerings = {**target.lowerings, "deltaport::attend": target.deep_attention}
+            deep, _ = replace(self, target=replace(target, lowerings=lowerings)).body(1, verifies=False)
+            if any(port.name == "slots" for port in deep.graph.input):
+                yield ("deep", 1), deep
 
     def body(self, width: int, verifies: bool) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
         """The graph that reads `width` tokens.

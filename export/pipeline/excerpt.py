@@ -77,6 +77,8 @@ class Excerpt:
         manifest = bundle.manifest.model_copy(update={"tensors": {**bundle.manifest.tensors, **model.tensors}})
         runner = Runner(_Host(replace(bundle, manifest=manifest), graphs), program)
         sequence, rows = runner.start(len(x) + CHUNK), []
+        if program.graph("deep"):
+            sequence.deep_from = len(x) - 1
         for read, kept in calls:
             embeddings = x[len(sequence) :][: read if program.speculates else kept].numpy()
             call = runner.forward(sequence, Inputs([0] * len(embeddings), len(sequence), embeddings))

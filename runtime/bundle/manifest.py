@@ -17,8 +17,8 @@ ALIGNMENT = 64
 
 Provider = Literal["dml", "webgpu", "cpu"]
 Role = Literal[
-    "body", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "sieve", "embed", "advance", "transfer",
-    "anchor", "numbers"
+    "body", "deep", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "sieve", "embed", "advance",
+    "transfer", "anchor", "numbers"
 ]  # fmt: skip
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+$")]
 
@@ -86,8 +86,8 @@ class Program(Record):
 
     @property
     def attends_whole_caches(self) -> bool:
-        """Whether attention reads every row, and masks those that are not in use."""
-        return self.padded and "slots" in self.ports
+        """Whether attention over a prompt reads every row, and masks those that are not in use."""
+        return self.padded and "slots" in self.ports and "seen" not in self.ports
 
     def graph(self, role: Role, width: int = 1) -> Graph | None:
         return next((graph for graph in self.graphs if graph.role == role and graph.width in (width, None)), None)

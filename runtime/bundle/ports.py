@@ -14,6 +14,8 @@ BANNED = -30000.0
 """What the graph `sieve` adds to the logits of forbidden tokens. A shader need not keep an infinity."""
 COMMON_TOKENS = 2**15
 """How many rows of the head a graph scores for a guess."""
+DEEP_RUNS = 128
+"""The graph `deep` cuts a cache into this many runs, each of a multiple of four rows."""
 DIGIT_BASE = 2048
 """A number is fed as two digits in this base, which float16 holds exactly, so that one upload carries a call."""
 SLAB, EXPERT_SLAB = 2**25, 2**27

@@ -152,7 +152,7 @@ class Graphs:
     def _session(self, role: Role, width: int, sequence: Sequence | None) -> ort.InferenceSession:
         if (graph := self.program.graph(role, width)) is None:
             raise DeltaportError(f"the bundle's manifest lists no graph {role} for {width} tokens")
-        sizes = {"tokens": width} | ({} if sequence is None else {"context": sequence.capacity + sequence.spare})
+        sizes = {"tokens": width} | ({} if sequence is None else {"context": sequence.rows})
         if (session := self._sessions.get(key := (graph.file, *sizes.values()))) is None:
             session = self._sessions[key] = self.device.session(self.program, graph, sizes)
         return session

@@ -77,7 +77,7 @@ class Lookahead:
         for step in range(count):
             sides = side, (side := spare_sides[step % 2])
             if step or queued is None:
-                self._graphs.run("body", 1, sequence, sides)
+                self._graphs.run(sequence.body(1), 1, sequence, sides)
             self._graphs.keep(self._graphs.run(head, 1, routes=routes)["logits"], f"logits.{step}")
             self._steps += 1
             plan = self._advance()
@@ -91,7 +91,7 @@ class Lookahead:
         """Starts on the last draw of the latest leap, so that the GPU has work while the host checks them all."""
         assert self._latest
         [self._queued] = set(SIDES) - set(self._latest.sides)
-        self._graphs.run("body", 1, self._sequence, (self._latest.sides[1], self._queued))
+        self._graphs.run(self._sequence.body(1), 1, self._sequence, (self._latest.sides[1], self._queued))
 
     def _follows(self, token: int) -> bool:
         if not self._latest or self._latest is not self._runner.latest:

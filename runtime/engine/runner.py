@@ -137,7 +137,7 @@ class Runner:
         sides = sequence.side, sequence.side if width == 1 and self._overwrites else int(sequence.side == 0)
         self.latest = Call(proxy(self), sequence, inputs, width, sides)
         sequence.unsettle(len(sequence))
-        self.graphs.run("body", width, sequence, sides, uploads=uploads)
+        self.graphs.run(sequence.body(width), width, sequence, sides, uploads=uploads)
         return self.latest
 
     def read(self, sequence: Sequence, tokens: list[int]) -> Call:

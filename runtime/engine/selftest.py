@@ -63,6 +63,10 @@ def error(runner: Runner, sequence: Sequence) -> float:
             sequence.unbind(width)  # its scratch memory makes room for that of verifying and guessing
     if runner.leaps:
         errors.append(np.mean(list(_errors(_leaps(runner, sequence, expected.tokens), expected))))
+    if runner.program.graph("deep"):
+        usual, sequence.deep_from = sequence.deep_from, 0
+        errors.append(np.mean(list(_errors(_calls(runner, sequence, 1, expected.tokens), expected))))
+        sequence.deep_from = usual
     return float(np.max(errors))
 
 

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from runtime.bundle import Program
-from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.bundle import Program, Role
+from runtime.bundle.ports import DEEP_RUNS, VERIFY_WIDTH
 from runtime.providers.device import Buffer, Device
 
 FIRST_CAPACITY = 2048
 """Caches start with room for this many tokens, and double. DirectML's calls cost by their size, not by their use."""
+DEEP = 4096
+"""From this many tokens on, the graph `deep` is quicker than the body."""
 SIDES = range(3)
 """Calls alternate between the first two. A leap keeps one, and alternates between the others."""
 SLOTS = "slots"
@@ -37,7 +39,9 @@ class Sequence:
             (width for width in program.widths if program.padded and width >= VERIFY_WIDTH), default=VERIFY_WIDTH
         )
         """Further rows in each cache, for padding that passes the end: enough for the narrowest graph for prompts."""
-        self.capacity = 0
+        self.capacity = self.rows = 0
+        """The tokens that the caches have room for, and all their rows."""
+        self.deep_from = DEEP if program.graph("deep") else math.inf
         self.calls: dict[tuple[object, ...], object] = {}
         """The calls that are bound to its buffers. Each key starts with the width."""
         self._caches: dict[str, Buffer] = {}
@@ -59,9 +63,13 @@ class Sequence:
             self._sides[side][name] = self._zeros(self._states[name].shape, self._states[name].dtype)
         return self._sides[side][name]
 
+    def body(self, width: int) -> Role:
+        """The graph that reads the next tokens."""
+        return "deep" if width == 1 and len(self) >= self.deep_from else "body"
+
     def reach(self, width: int) -> int:
         """How many rows of the caches a call must look at. It is rounded up, as each number needs its own binding."""
-        return min(self.capacity + self.spare, 1 << (len(self) + width - 1).bit_length())
+        return min(self.rows, 1 << (len(self) + width - 1).bit_length())
 
     def unbind(self, width: int) -> None:
         """Lets go of the calls of one width, and with them of their sessions."""
@@ -92,11 +100,13 @@ class Sequence:
         if capacity <= self.capacity <= slack * capacity or not (layout := self._cache_layout):
             return
         rows = capacity + self.spare
+        rows += -rows % (4 * DEEP_RUNS) if self.program.graph("deep") else 0
         caches = {name: self._zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
         for name, buffer in caches.items() if self.keys else ():
             self.device.write(buffer, self.device.read(self._caches[name])[:, :, : len(self)])
         caches[SLOTS] = self.device.allocate(np.arange(rows, dtype=np.int32))
-        self.calls, self._caches, self.capacity = {}, caches, capacity  # last, so that a failure above loses nothing
+        # Last, so that a failure above loses nothing.
+        self.calls, self._caches, self.capacity, self.rows = {}, caches, capacity, rows
 
     def wipe(self) -> None:
         self.unsettle(0)

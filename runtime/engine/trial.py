@@ -68,7 +68,7 @@ def try_device(device: Device, trust: Literal["nothing", "success", "all"]) -> T
     """
     if not device.programs:
         return Trial(fault=NO_GRAPHS)
-    identity = [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
+    identity: list[object] = [device.bundle.manifest.files, list(device.programs), device.adapter.name, device.software]
     identity += [device.records(1), *Attempt.model_fields]
     known = recall(Trial, identity)
     incomplete = known and known.lacks_costs and device.wishes.speculate

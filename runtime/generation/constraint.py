@@ -43,9 +43,10 @@ class Constraint:
         """The numerals that the text ends with."""
         self._look_ahead()
 
-    def __call__(self, ids: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        allowed = list(map(self._allows, ids.tolist())) if self._mask is None else self._mask[ids]
-        return np.where(allowed, logits, -np.inf)
+    def __call__(self, ids: np.ndarray | slice, logits: np.ndarray) -> np.ndarray:
+        if self._mask is None and isinstance(ids, np.ndarray):
+            return np.where(list(map(self._allows, ids.tolist())), logits, -np.inf)
+        return np.where(self.mask()[ids], logits, -np.inf)
 
     def accept(self, token: int) -> None:
         numeral, self._mask = self._landmarks.numerals.get(token), None

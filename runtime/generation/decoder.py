@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -28,8 +27,6 @@ logger = logging.getLogger(__name__)
 LOGITS_AT_ONCE = 64
 """Rows in a block of `stream_logits`."""
 LONGEST_ASIDE = 4096
-
-T = TypeVar("T")
 
 
 class Decoder:
@@ -122,7 +119,7 @@ class Decoder:
             arrays = {name: array for name, array in arrays.items() if name != "cuts"}
         return np.array_equal(arrays.get("origin", ()), self._origin) and self.prefixes.adopt(arrays)
 
-    def _serve(self, prompt: list[int], work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
+    def _serve[T](self, prompt: list[int], work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
         yield from self._seat(prompt)._in_range(work)
 
     def _seat(self, prompt: list[int]) -> "Decoder":
@@ -138,7 +135,7 @@ class Decoder:
         self.prefixes.budget -= (budget := self.prefixes.budget // 4)
         return Decoder(engine, self.speculator is not None, budget)
 
-    def _in_range(self, work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
+    def _in_range[T](self, work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
         """If the model's activations overflow float16, `work` is called again, to go on in float32."""
         try:
             yield from work(self)
@@ -160,8 +157,8 @@ class Decoder:
         reused = self.prefixes.resume(keys, cuts, marks)
         if cuts is not None and self.runner.program.attends_whole_caches:  # their size then shapes the rounding, too
             self.sequence.reserve(next(end for end in (*cuts, needed) if end > reused), slack=1)
-        else:
-            self.sequence.reserve(needed, slack=3)
+        else:  # as it does in the graph `deep`
+            self.sequence.reserve(needed, slack=1 if cuts is not None and self.runner.program.graph("deep") else 3)
         return reused
 
     def _read(

@@ -15,7 +15,7 @@ from tests.schemas import formatted, pattern
 
 PROGRAMS = [(1, "dml"), (1, "dml-plain"), (1, "cpu-fused"), (1, "cpu"), (1, "cpu-plain")]
 PROGRAMS += [(2, name) for _, name in PROGRAMS] + [(2, "webgpu-fused"), (2, "webgpu")]
-PROGRAMS += [("2-sealed", name) for name in ("webgpu-fused", "webgpu", "webgpu-plain", "cpu")]
+PROGRAMS += [("2-sealed", name) for name in ("webgpu-fused", "webgpu", "webgpu-plain", "cpu")] + [("2-deep", "webgpu")]
 """The first sample of format 2 lacks what is optional: the manifest's own digest, and the port `seen`."""
 
 

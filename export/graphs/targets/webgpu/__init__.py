@@ -10,7 +10,7 @@ import torch
 from export.graphs.builder import OPSET
 from export.graphs.experts.gathered import gathered
 from export.graphs.target import Key, Target
-from export.graphs.targets.webgpu import lowerings, rewrites, rules
+from export.graphs.targets.webgpu import attention, lowerings, rewrites, rules
 
 
 def _anchor_graph() -> onnx.ModelProto:
@@ -46,6 +46,7 @@ _PORTABLE = Target(
     products=torch.float16,
     two_bits=(),
     lowerings=lowerings.PORTABLE,
+    deep_attention=attention.attend_deep,
     stream=lowerings.half_stream,
     experts=gathered,
     candidates=lambda logits, vocabulary, k: lowerings.top(logits[:, :vocabulary], k),
@@ -62,6 +63,7 @@ TARGETS = {
         _PORTABLE,
         speculates=False,
         leaps=False,
+        deep_attention=None,
         widths=(1, 16, 64),
         products=torch.float32,
         halves=False,  # so that it also serves a GPU without float16

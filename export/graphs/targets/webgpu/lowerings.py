@@ -22,6 +22,8 @@ SHORTEST_SORT = 2048
 LARGEST_SCAN_HEAD = 256
 OPEN_GATE = 32.0
 """Its SiLU is itself, to the last bit."""
+NORM_GAIN, GATED_ROW = 2.0**15, 128
+"""With the square of this gain as its epsilon, a norm leaves alone any row whose RMS is under 1,000."""
 FEW_ROWS = 512
 """An unquantized matrix with no more rows is a gate or a router."""
 RUN = 256
@@ -230,6 +232,16 @@ def _fused_gated_norm(t: Tracer, x: Tensor, gate: Tensor, weight: Tensor, eps: f
     return (y.view(x.shape) * weight.to(gate.dtype)).flatten(1)
 
 
+def _fused_mul(t: Tracer, x: Tensor, y: Any) -> Any:
+    """SiLU(gate) * y, by a gated norm that does not normalize."""
+    if not (silu := t.maker(x)) or silu.op != "com.microsoft::QuickGelu" or not isinstance(y, Tensor):
+        return NotImplemented
+    if (x.shape, x.dtype) != (y.shape, y.dtype) or x.dtype != torch.float16 or x.shape[-1] % GATED_ROW:
+        return NotImplemented
+    gain = torch.full((GATED_ROW,), NORM_GAIN, dtype=x.dtype)
+    return t.emit("com.microsoft::GatedRMSNorm", y, gain, t.traced[silu.inputs[0]], like=x, epsilon=NORM_GAIN**2)
+
+
 PORTABLE: dict[str, Lowering] = {
     "to": _to,
     "_to_copy": _to,
@@ -246,6 +258,7 @@ PORTABLE: dict[str, Lowering] = {
 }
 FUSED: dict[str, Lowering] = {
     **PORTABLE,
+    "mul": _fused_mul,
     "deltaport::rms_norm": _fused_rms_norm,
     "deltaport::short_conv": _fused_conv,
     "deltaport::scan": _fused_scan,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import ValidationError
@@ -15,8 +15,6 @@ from export.layers import Head, RMSNorm, linear
 from runtime.errors import DeltaportError, describe
 
 HEAD = "lm_head.weight"
-C = TypeVar("C", bound=Config)
-M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Weights:
         if not stored.is_meta and not any(stored.allclose(each.to(stored), 0.01, atol) for each in implied):
             raise DeltaportError(f"tensor {self.prefix}{name} differs from what config.json implies")
 
-    def fill(self, module: M) -> M:
+    def fill[M: nn.Module](self, module: M) -> M:
         """Gives any PyTorch module the tensors that its `state_dict` names."""
         tensors = {name: self(name, *tensor.shape) for name, tensor in module.state_dict().items()}
         module.load_state_dict(tensors, assign=True)
@@ -77,7 +75,7 @@ class Weights:
         return RMSNorm(self(f"{name}.weight", size) + offset, eps)
 
 
-class Definition(ABC, Generic[C]):
+class Definition[C: Config](ABC):
     """A model that is loaded one part at a time: each layer, the head's vectors, and the draft layer if it has one.
 
     The embedding and the output table are never loaded whole. They are read by rows from the checkpoint.

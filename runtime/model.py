@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from threading import Event
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 
@@ -35,8 +35,6 @@ logger = logging.getLogger(__name__)
 
 MOST_COUNTED = 2**22
 """`count_tokens` refuses a prompt with this many."""
-
-T = TypeVar("T")
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -222,7 +220,7 @@ class Model:
         variables = self.tokenizer.template_variables(think, template_variables)
         return len(self.tokenizer.chat_prompt(messages, MOST_COUNTED, tools or (), **variables).tokens)
 
-    def in_turn(self, work: Callable[[Decoder], T]) -> T:
+    def in_turn[T](self, work: Callable[[Decoder], T]) -> T:
         """Runs `work` while no other call is using the decoder."""
 
         def steps() -> Generator[list[T]]:

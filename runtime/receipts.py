@@ -5,17 +5,14 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
 CACHE_VARIABLE = "DELTAPORT_CACHE"
 
-R = TypeVar("R", bound=BaseModel)
 
-
-def recall(kind: type[R], identity: object) -> R | None:
+def recall[R: BaseModel](kind: type[R], identity: object) -> R | None:
     """What was remembered for `identity`, which holds everything that the finding depends on."""
     with suppress(OSError, ValidationError):
         return kind.model_validate_json(_file(kind, identity).read_bytes())

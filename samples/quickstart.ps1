@@ -10,8 +10,8 @@ param(
     [string] $Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
     # Answer this one message and exit.
     [string] $Prompt,
-    # Python 3.11 to 3.14.
-    [string] $Python = "python"
+    # The program of Python 3.14. By default, Windows' launcher finds it.
+    [string] $Python
 )
 $ErrorActionPreference = "Stop"
 
@@ -28,7 +28,8 @@ $venvPython = Join-Path $venv $(if ($env:OS -eq "Windows_NT") { "Scripts\python.
 $bundle = Join-Path (Join-Path $root "bundles") ($Model -split "[\\/]")[-1]
 
 if (-not (Test-Path -LiteralPath $venvPython)) {
-    Invoke-Checked $Python @("-m", "venv", $venv)
+    if ($Python) { Invoke-Checked $Python @("-m", "venv", $venv) }
+    else { Invoke-Checked "py" @("-3.14", "-m", "venv", $venv) }
 }
 Invoke-Checked $venvPython @("-m", "pip", "install", "--quiet", "--editable", "$root[build]")
 if (-not (Test-Path -LiteralPath (Join-Path $bundle "manifest.json"))) {

@@ -20,6 +20,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or PyTorch's extensions report leaks as they exit
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_receipts(tmp_path_factory):
     """Keeps remembered trials and digests out of the user's cache."""

@@ -21,7 +21,7 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - run: pip install -e ".[dev${{ runner.os == 'Linux' && ',clients' || '' }}]"
       - run: ruff check .

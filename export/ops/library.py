@@ -1,15 +1,14 @@
 """Registers functions as `torch.ops.deltaport.*`."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., object])
 _library = torch.library.Library("deltaport", "DEF")
 
 
-def custom_op(body: F) -> F:
+def custom_op[F: Callable[..., object]](body: F) -> F:
     """Makes `body` the definition of a custom operator.
 
     As a composite it is differentiable, and a tracer sees it whole and may either lower it or step into it.

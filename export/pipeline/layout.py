@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 
@@ -18,7 +18,6 @@ from runtime.errors import DeltaportError
 SLAB_WEIGHTS = 2**22
 """The two tables are read and written in runs of rows that hold about this many weights."""
 
-T = TypeVar("T")
 Formats = Mapping[str, Format]
 
 
@@ -85,7 +84,7 @@ class Layout:
         return cls(tensors, matrices, end)
 
 
-def within(part: str, named: Mapping[str, T]) -> dict[str, T]:
+def within[T](part: str, named: Mapping[str, T]) -> dict[str, T]:
     """The entries of one part, by their keys in its `state_dict`."""
     return {name.removeprefix(f"{part}."): value for name, value in named.items() if name.startswith(f"{part}.")}
 

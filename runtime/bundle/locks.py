@@ -3,15 +3,12 @@
 import errno
 import time
 from collections.abc import Callable
-from typing import ParamSpec
 
 PATIENCE = 5.0
 """Seconds after which the file counts as really in use."""
 
-P = ParamSpec("P")
 
-
-def patiently(change: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+def patiently[**P](change: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
     """Renames, replaces or removes something that was just written, and tries again while it is locked."""
     deadline = time.monotonic() + PATIENCE
     while True:

@@ -9,12 +9,10 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Condition, Event, Thread, current_thread
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from runtime.errors import DeltaportError
-
-T = TypeVar("T")
 
 DISPLACED = "a newer call took over the model, which works on one sequence at a time"
 CLOSED = "the model is closed. Load it again"
@@ -31,7 +29,7 @@ class Cancel(Event):
         return super().is_set() or self._callers.is_set()
 
 
-class Turn(Iterator[T]):
+class Turn[T](Iterator[T]):
     """One call. It gets in line when it is first read. A step that gives None has nothing to show yet."""
 
     def __init__(self, line: "Line", steps: Generator[T | None], cancel: Cancel) -> None:
@@ -113,7 +111,7 @@ class Line:
         self._runner: Thread | None = None
         self._closed = False
 
-    def join(self, steps: Generator[T | None], cancel: Cancel) -> Turn[T]:
+    def join[T](self, steps: Generator[T | None], cancel: Cancel) -> Turn[T]:
         with self.changed:
             if self._closed:
                 raise DeltaportError(CLOSED)

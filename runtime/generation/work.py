@@ -1,16 +1,14 @@
 """The iterators that a decoder's calls return."""
 
 from collections.abc import Generator, Iterator
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self
 
 from runtime.engine.scores import Scores
 from runtime.generation.turns import Cancel, Line, Turn
 from runtime.providers.errors import device_errors
 
-T = TypeVar("T")
 
-
-class Work(Iterator[T]):
+class Work[T](Iterator[T]):
     def __init__(self, steps: Generator[T]) -> None:
         self._steps = steps
         self._turn: Turn[T] | None = None

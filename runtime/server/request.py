@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from threading import Event
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import to_json
@@ -13,10 +13,8 @@ from runtime.reply import Reply
 from runtime.server.limits import MAX_MESSAGES, MAX_SCHEMA, MAX_TOOLS, at_most, check_json
 from runtime.text.messages import Message
 
-T = TypeVar("T")
-
 Json = dict[str, Any]
-Many = Annotated[list[T], Field(fail_fast=True)]
+type Many[T] = Annotated[list[T], Field(fail_fast=True)]
 """A list that is validated only up to its first fault."""
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from threading import Event
-from typing import TypeVar
 
 from runtime.errors import DeltaportError
 from runtime.model import Model
@@ -15,8 +14,6 @@ from runtime.reply import Reply
 from runtime.server.errors import ApiError
 from runtime.server.request import Request
 from runtime.text.parser import Piece
-
-T = TypeVar("T")
 
 
 class Worker:
@@ -27,7 +24,7 @@ class Worker:
         self._turn = asyncio.Lock()  # Work waits here, so that what is cancelled leaves nothing behind.
         self._present = 0
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run[T](self, work: Callable[[], T]) -> T:
         if self._present > self._max_waiting:
             raise ApiError(429, f"the queue of {self._max_waiting} requests is full. Try again soon", "queue_full")
         self._present += 1

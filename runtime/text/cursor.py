@@ -1,10 +1,8 @@
 """Lets a parser read a reply as if it were all there. Where it is not yet, the parser's generator pauses."""
 
 from collections.abc import Callable, Generator
-from typing import TypeVar
 
-T = TypeVar("T")
-Wait = Generator[None, None, T]
+type Wait[T] = Generator[None, None, T]
 """Yields whenever it needs more text, and then returns its result."""
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import TypeVar
 
 from pydantic import JsonValue
 
@@ -11,8 +10,6 @@ TOKEN = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*+)(\1?)|[A-Za-z]+|[()]|,(?=\s*
 """A string, a word, a parenthesis or a trailing comma."""
 ESCAPE = re.compile(r'\\(?:x([0-9a-f]{2})|U(00[01][0-9a-f]{5})|.)|"', re.DOTALL)
 AS_JSON = {"none": "null", "(": "[", ")": "]", ",": "", "\\'": "'", '"': '\\"'}
-
-T = TypeVar("T")
 
 
 def read_literal(text: str, repeats: bool = False) -> JsonValue:
@@ -25,7 +22,7 @@ def read_literal(text: str, repeats: bool = False) -> JsonValue:
     return value
 
 
-def unique(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+def unique[T](pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     found: dict[str, T] = {}
     for key, value in pairs:
         if found.setdefault(key, value) != value:

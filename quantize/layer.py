@@ -16,6 +16,8 @@ from quantize.scales import scale_group, search_scales
 
 SAMPLE_ROWS = 256
 """Searches and error figures look at about this many rows of a matrix."""
+SINK_TOKENS = 50
+"""Where attention reads it, a window's first token counts as this many."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,16 @@ class LayerCalibration:
         self.moments = {
             leader: Moments(leader.in_features, leader.weight.device) for leader in dict.fromkeys(self.leaders.values())
         }
+        sinks = (reader for module in layer.modules() for reader in getattr(module, "sink_readers", tuple)())
+        self.sinks = {self.leaders[reader] for reader in sinks if reader in self.leaders}
 
     @contextmanager
     def observing(self) -> Iterator[None]:
         """Counts the inputs of the linear layers in every call of the layer meanwhile."""
 
         def count(leader: nn.Linear, arguments: tuple[Tensor, ...]) -> None:
-            self.moments[leader].add(arguments[0].flatten(0, -2))
+            x = arguments[0].flatten(0, -2)
+            self.moments[leader].add(torch.cat([x[:1] * SINK_TOKENS**0.5, x[1:]]) if leader in self.sinks else x)
 
         with ExitStack() as hooks:
             for leader in self.moments:

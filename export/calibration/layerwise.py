@@ -16,7 +16,7 @@ from export.step import Step
 from quantize.formats import Format, QuantizedMatrix
 from quantize.products import FastLinears, linear
 from runtime.bundle import Bundle
-from runtime.bundle.weights import EMBEDDING, OUTPUT
+from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
 
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
@@ -104,4 +104,7 @@ class StoredModel(FloatModel):
             key: field(f"{name}.{key}") for key in ("codes", "scales", "zeros") if f"{name}.{key}" in manifest.tensors
         }
         form = Format(matrix.bits, matrix.block, "zeros" in packed)
-        return QuantizedMatrix.unpack(form, columns, packed).dequantize()
+        values = QuantizedMatrix.unpack(form, columns, packed).dequantize()
+        if name == OUTPUT and ANCHORS in manifest.matrices:
+            values += self._read(ANCHORS, columns, field(PLACES))
+        return values

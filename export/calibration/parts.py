@@ -17,6 +17,7 @@ from export.layers import Head, linear
 from export.pipeline.layout import Formats, slabs, within
 from export.pipeline.writer import WeightWriter
 from export.step import Step
+from quantize.anchors import Anchors, likelihoods
 from quantize.formats import QuantizedMatrix
 from quantize.groups import ScaleGroup
 from quantize.layer import SAMPLE_ROWS, LayerCalibration, Result, declared_groups, relative_error, round_layer
@@ -26,7 +27,7 @@ from quantize.rounding import round_to_nearest, sample_rows
 from quantize.tables import calibrate_table, search_grids
 from quantize.ternary import ternary_results
 from quantize.trials import PlainRounding, Probe, sound_groups, token_errors
-from runtime.bundle.weights import EMBEDDING, OUTPUT
+from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class PlainParts:
     writer: WeightWriter
     formats: Formats
     device: torch.device
+    tokens: Tensor
+    """The calibration text, (windows, length), which may be empty."""
     matrix_errors: dict[str, float] = field(default_factory=dict)
     layer_errors: dict[str, float] = field(default_factory=dict)
 
@@ -68,7 +71,7 @@ class PlainParts:
         for name in [OUTPUT] if self.definition.tied else [OUTPUT, EMBEDDING]:
             self.write_table(name, partial(round_to_nearest, form=self.formats[name]) if self.formats else None)
 
-    def read_table(self, name: str, rows: slice) -> Tensor:
+    def read_table(self, name: str, rows: slice | Tensor) -> Tensor:
         source = self.definition.output_name if name == OUTPUT else self.definition.embedding_name
         return self.definition.checkpoint.rows(source, rows).to(self.device)
 
@@ -80,14 +83,23 @@ class PlainParts:
         moments: Moments | None = None,
     ) -> None:
         """Streams a table through `quantize`, with its columns multiplied by `scales`."""
-        errors = []
-        for rows in slabs(self.definition):
+
+        def read(rows: slice | Tensor) -> Tensor:
             slab = self.read_table(name, rows)
+            return slab if scales is None else slab.mul_(scales)
+
+        anchors, errors = None, []
+        if name == OUTPUT and ANCHORS in self.writer.layout.matrices:
+            anchors = Anchors.choose(read, likelihoods(self.definition.table_rows, self.tokens))
+            self.writer.write(ANCHORS, anchors.matrix)
+        for rows in slabs(self.definition):
+            slab = read(rows)
             if quantize is None:
                 self.writer.write(name, slab, rows.start)
                 continue
-            matrix = quantize(slab if scales is None else slab.mul_(scales))
-            self.writer.write(name, matrix, rows.start)
+            if anchors:
+                self.writer.write(PLACES, anchors.subtract(slab, rows), rows.start)
+            self.writer.write(name, matrix := quantize(slab), rows.start)
             errors.append(relative_error(slab, matrix, moments))
         if errors:
             self.matrix_errors[name] = sum(errors) / len(errors)
@@ -97,8 +109,6 @@ class PlainParts:
 class CalibratedParts(PlainParts):
     """Calibrates each part on what the quantized layers before it make of the calibration text."""
 
-    tokens: Tensor
-    """(windows, length)."""
     stream: Tensor
     """(windows, length, hidden): the next layer's input."""
 

@@ -15,6 +15,7 @@ from export.pipeline.progress import progress, size
 from export.pipeline.settings import Settings
 from export.pipeline.source import Source
 from export.pipeline.workspace import Workspace
+from quantize.anchors import Anchors, anchor_count, likelihoods
 from quantize.budget import allocate, choices
 from quantize.errors import QuantizationError
 from quantize.formats import Format
@@ -110,6 +111,9 @@ class Planner:
             costs[OUTPUT] = {form: cost + lookups[form] for form, cost in table_costs.items()}
         else:
             costs[EMBEDDING] = lookups
+        if anchor_count(definition.table_rows):
+            share = Anchors.choose(self.model.table, likelihoods(definition.table_rows, tokens)).remaining
+            costs[OUTPUT] = {form: share * cost for form, cost in costs[OUTPUT].items()}
         # The draft layer changes the speed of a reply but never its words, so it keeps the smallest formats.
         return {name: dict.fromkeys(forms, 0.0) for name, forms in self.choices.items()} | costs
 

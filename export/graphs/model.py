@@ -23,7 +23,7 @@ from export.graphs.tracer import Tracer
 from runtime.bundle import StoredMatrix, StoredTensor
 from runtime.bundle.plan import plan_layout
 from runtime.bundle.ports import CANDIDATES, VERIFY_WIDTH, Next, Port, Signal, State, Tape
-from runtime.bundle.weights import OUTPUT, embedding_name
+from runtime.bundle.weights import ANCHORS, OUTPUT, PLACES, embedding_name
 
 
 @dataclass
@@ -164,11 +164,22 @@ class TracedModel:
 
     def _logits(self, tracer: Tracer, hidden: Tensor, rows: int) -> Tensor:
         """Of the head's first `rows`. Its slabs have a power of two of them, so that the shortlist shares its own."""
-        table = torch.empty(rows, self.definition.hidden, device="meta")
-        table = tracer.bind(table, OUTPUT, first_row=0 if rows < self.definition.table_rows else None)
+        first_row = 0 if rows < self.definition.table_rows else None
+        table = tracer.bind(torch.empty(rows, self.definition.hidden, device="meta"), OUTPUT, first_row)
         if self.target.slab and table.numel() > self.target.slab:
-            return in_slabs(tracer, hidden, table, 1 << (self.target.slab // table.shape[1]).bit_length() - 1)
-        return F.linear(hidden, table)
+            logits = in_slabs(tracer, hidden, table, 1 << (self.target.slab // table.shape[1]).bit_length() - 1)
+        else:
+            logits = F.linear(hidden, table)
+        if ANCHORS not in self.matrices:
+            return logits
+        anchors, places = self._anchors(tracer, rows, first_row)
+        return logits + F.linear(hidden, anchors).index_select(1, places)
+
+    def _anchors(self, tracer: Tracer, rows: int, first_row: int | None = None) -> tuple[Tensor, Tensor]:
+        """The output table's anchors, and the places among them of its `rows`."""
+        anchors = torch.empty(self.tensors[f"{ANCHORS}.scales"].shape[0], self.definition.hidden, device="meta")
+        places = torch.empty(rows, dtype=torch.int32, device="meta")
+        return tracer.bind(anchors, ANCHORS), tracer.bind(places, PLACES, first_row)
 
     def _candidates(self, logits: Tensor, vocabulary: int) -> Tensor:
         assert self.target.candidates
@@ -182,9 +193,16 @@ class TracedModel:
 
     def _embedded(self, tracer: Tracer, tokens: Tensor) -> Tensor:
         rows, hidden = self.definition.table_rows, self.definition.hidden
-        table = tracer.bind(torch.empty(rows, hidden, device="meta"), embedding_name(self.tensors))
-        embedded = lookahead.table_rows(tracer.packed(table) or table, tokens)
-        return embedded[:, :hidden] * self.parts["head"].embedding_scale
+        name = embedding_name(self.tensors)
+
+        def look_up(table: Tensor, ids: Tensor) -> Tensor:
+            return lookahead.table_rows(tracer.packed(table) or table, ids)[:, :hidden]
+
+        embedded = look_up(tracer.bind(torch.empty(rows, hidden, device="meta"), name), tokens)
+        if name == OUTPUT and ANCHORS in self.matrices:
+            anchors, places = self._anchors(tracer, rows)
+            embedded = embedded + look_up(anchors, places.index_select(0, tokens))
+        return embedded * self.parts["head"].embedding_scale
 
     def _hidden(self, tracer: Tracer, width: int) -> Tensor:
         return tracer.input("hidden", (width, self.definition.hidden), port=Signal(kind="hidden"))

@@ -82,6 +82,8 @@ class Tracer(TorchDispatchMode):
         """What stands for each stored weight that has data, so that it is not taken for a constant."""
         self.origins: dict[int, tuple[str, int]] = {}
         """The stored name and the first row of each tensor that stands for a weight, by its `id`."""
+        self._input_names = {name: f"w{at}" for at, name in enumerate(tensors)} if target.weights_as_inputs else {}
+        """A port says which weight it is. The weights' own names would be a third of a graph's bytes."""
         self.traced: dict[str, Tensor] = {}
         self.ports: dict[str, Port] = {}
 
@@ -116,6 +118,7 @@ class Tracer(TorchDispatchMode):
 
         def stored(name: str) -> Tensor:
             entry, port = self.tensors[name], Weight(tensor=name, first_row=first_row or 0)
+            name = self._input_names.get(name, name)
             if first_row is not None:
                 entry, name = entry.rows(first_row, len(tensor)), f"{name}@{first_row}+{len(tensor)}"
             if not self.target.weights_as_inputs:

@@ -58,6 +58,10 @@ class Attention(Branch):
     def readers(self) -> tuple[nn.Linear, ...]:
         return (self.project,)
 
+    def sink_readers(self) -> tuple[nn.Linear, ...]:
+        """Those whose error on a text's first token reaches all later ones, which lean on its keys and values."""
+        return (self.project,)
+
     def scale_groups(self) -> list[ScaleGroup]:
         if self.out_norm is not None:
             return [ScaleGroup((self.out,), self.out_norm.folds())]

@@ -21,7 +21,7 @@ from export.ops.scan import CHUNK
 from export.pipeline.layout import Layout, within
 from export.step import Step
 from runtime.bundle import Bundle, Graph, Program, StoredMatrix, StoredTensor
-from runtime.bundle.weights import OUTPUT
+from runtime.bundle.weights import ANCHORS, OUTPUT
 from runtime.engine.graphs import Inputs
 from runtime.engine.runner import Runner
 from runtime.providers.cpu import Cpu
@@ -102,6 +102,7 @@ class Excerpt:
         definition.depth, definition.table_rows = 1, min(TABLE_ROWS, definition.table_rows)
         parts = {"layers.0": Stage(self.part, definition.load(self.part, "meta")), "head": _PlainHead()}
         table = {name: each.rows(0, definition.table_rows) for name, each in tensors.items() if name.startswith(OUTPUT)}
+        table |= {name: each for name, each in tensors.items() if name.startswith(ANCHORS)}
         return TracedModel(
             definition, parts, self._first(tensors) | table, {**matrices, **self._first(matrices)}, target
         )

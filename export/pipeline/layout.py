@@ -8,11 +8,12 @@ import torch
 
 from export.calibration.experts import RoutedExperts
 from export.definition import Definition
+from quantize import anchors
 from quantize.formats import Format
 from quantize.layer import quantized_linears
 from quantize.ternary import ternary_format, ternary_linears
 from runtime.bundle import ALIGNMENT, StoredMatrix, StoredTensor
-from runtime.bundle.weights import EMBEDDING, OUTPUT
+from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
 from runtime.errors import DeltaportError
 
 SLAB_WEIGHTS = 2**22
@@ -71,9 +72,12 @@ class Layout:
     @classmethod
     def of(cls, shapes: Shapes, formats: Formats) -> Self:
         """A matrix that has no format is stored in float32."""
-        tensors, end = {}, 0
-        for name, shape in shapes.tensors.items():
-            fields: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {name: (torch.float32, shape)}
+        tensors, end, wanted = {}, 0, dict(shapes.tensors)
+        rows, hidden = wanted[OUTPUT]
+        if OUTPUT in formats and (count := anchors.anchor_count(rows)):
+            wanted, formats = wanted | {ANCHORS: (count, hidden), PLACES: (rows,)}, {**formats, ANCHORS: anchors.FORMAT}
+        for name, shape in wanted.items():
+            fields = {name: (torch.int32 if name == PLACES else torch.float32, shape)}
             if name in formats:
                 fields = {f"{name}.{key}": field for key, field in formats[name].fields(*shape).items()}
             for key, (dtype, field_shape) in fields.items():

@@ -72,11 +72,10 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> s
         workspace.write_journal(journal)
 
     with (workspace.staged / WEIGHTS).open("r+b") as file:
-        common = definition, WeightWriter(file, Layout.of(shapes, journal.formats)), journal.formats, device
+        writer = WeightWriter(file, Layout.of(shapes, journal.formats))
+        common = definition, writer, journal.formats, device, tokens
         if settings.quant == "awq":
-            parts: PlainParts = CalibratedParts(
-                *common, tokens=tokens, stream=_stream(source, tokens, journal, workspace)
-            )
+            parts: PlainParts = CalibratedParts(*common, stream=_stream(source, tokens, journal, workspace))
         else:
             parts = PlainParts(*common)
         for part in progress(estimate.seconds_by_part, "Quantizing", skip=len(journal.done)):

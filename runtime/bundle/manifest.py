@@ -26,7 +26,7 @@ FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+$")]
 class StoredTensor(Record):
     """Where a little-endian, row-major tensor lies in the weights file."""
 
-    dtype: Literal["float32", "float16", "uint8"]
+    dtype: Literal["float32", "float16", "int32", "uint8"]
     shape: tuple[PositiveInt, ...]
     offset: NonNegativeInt
 

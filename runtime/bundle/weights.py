@@ -11,6 +11,8 @@ from runtime.bundle.manifest import WEIGHTS
 from runtime.bundle.ports import Weight
 
 OUTPUT, EMBEDDING, EMBEDDING_SCALE = "output.weight", "embedding.weight", "head.embedding_scale"
+ANCHORS, PLACES = "output.anchors", f"{OUTPUT}.places"
+"""If a bundle has them, each row of the output table is stored less the row of the anchors that its place names."""
 _SMALL_ARRAY = 2**16
 """Windows takes fresh pages for each array of many more values, which is slower than filling it."""
 
@@ -50,6 +52,7 @@ class Table:
         self.columns = manifest.tensors[EMBEDDING_SCALE].shape[0]
         self._layout = manifest.matrices.get(table)
         self._codes = byte_codes(self._layout.bits if self._layout else 8)
+        self._anchors = Table(bundle, ANCHORS) if ".places" in self._parts else None
 
     def fill(self, target: np.ndarray, tokens: Sequence[int], scale: np.ndarray | float = 1.0) -> None:
         """Writes the tokens' rows, times `scale`, into the first rows of `target`."""
@@ -70,4 +73,7 @@ class Table:
         else:
             values -= 2 ** (self._layout.bits - 1)
         values *= scales[..., None]
-        return values.reshape(len(tokens), -1)[:, : self.columns]
+        rows = values.reshape(len(tokens), -1)[:, : self.columns]
+        if self._anchors:
+            rows += self._anchors._rows(parts[".places"].tolist())
+        return rows

@@ -51,6 +51,7 @@ class Cpu(Device):
         tensors = [(name, tensor) for name, tensor in self.bundle.manifest.tensors.items() if ".experts." not in name]
         names = [name for name, tensor in tensors if name.endswith(".zeros") and len(tensor.shape) == 2]
         names += [name for name, tensor in tensors if tensor.dtype == "float32" and tensor.nbytes < _SMALL]
+        names += [name for name, tensor in tensors if tensor.dtype == "int32"]
         return {name: ort.OrtValue.ortvalue_from_numpy(np.array(self.bundle.tensor(name))) for name in names}
 
     def allocate(self, array: np.ndarray) -> Buffer:

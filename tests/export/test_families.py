@@ -82,7 +82,8 @@ def test_the_calibrated_bundle_computes_its_stored_weights_and_beats_rounding(ch
     print(f"KL {mean_kl(exact, stored):.4f} against {mean_kl(exact, rounded):.4f}")
     assert mean_kl(exact, stored) < mean_kl(exact, rounded)
     assert Model.load(bundle.folder, "cpu").notes == []
-    assert list(bundle.manifest.programs) == list(TARGETS)
+    routed = any(".experts." in name for name in bundle.manifest.matrices)
+    assert list(bundle.manifest.programs) == [name for name in TARGETS if routed or name != "cpu-experts"]
 
 
 @every_family

@@ -95,8 +95,6 @@ REFUSED_BY_WEBGPU = {
     "no kernel for Round": ("float[2] x", "y = Round(x)"),
     "no kernel for LinearAttention": ("float[2] x", "y = com.microsoft.LinearAttention(x)"),
     "Slice does not take int32": ("int32[2] x", "y = Slice(x, one, one)"),
-    "Reshape into an output": ("float[1] x", "y = Reshape(x, one)"),
-    "starts with a copy": ("float[2] x", "a = Exp(x) y = ScatterElements(a, one, x)"),
     "no weight for each head": ("float[2,2] x", "y = SimplifiedLayerNormalization(x, x)"),
 }
 

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from itertools import chain, repeat
 
 import numpy as np
 import onnx.parser
@@ -12,7 +13,6 @@ from export.graphs.targets.webgpu.rules import PORTABLE_KERNELS
 from runtime.bundle import Bundle, Graph
 from runtime.providers.device import Wishes
 from runtime.providers.webgpu import WebGpu
-from tests.faults import edit_graph, graph_file
 from tests.gpus import DATA
 from tests.programs import self_test_error
 
@@ -80,37 +80,35 @@ def replayed(device, model):
 
 
 @pytest.mark.parametrize("first", ["Neg(x)", "Add(x, x)"])
-def test_a_replay_skips_a_reshape_into_an_output_until_a_kernel_writes_it(device, first):
+def test_a_replay_writes_a_reshaped_output_with_and_without_a_kernel(device, first):
     model = graph(
         f"(float[2, 4] x) => (float[4, 2] y) <{CONSTANTS}, float[2, 4] a> {{ a = {first} y = Reshape(a, shape) }}"
     )
-    stale = replayed(device, model)
+    copied = replayed(device, model)
     end_in_kernels(model)
-    np.testing.assert_array_equal(replayed(device, model), 2 * stale)
+    assert set(copied.flat) == set(replayed(device, model).flat) == {-2 if first == "Neg(x)" else 4}
 
 
-def test_a_replay_skips_the_copy_in_a_scatter(device):
+def test_a_replay_makes_the_copy_in_a_scatter(device):
     nodes = "row = Gather(x, zero) y = ScatterElements(x, places, row)"
-    assert set(replayed(device, graph(f"(float[2, 4] x) => (float[2, 4] y) <{CONSTANTS}> {{ {nodes} }}")).flat) == {
-        1,
-        2,
-    }
+    assert set(replayed(device, graph(f"(float[2, 4] x) => (float[2, 4] y) <{CONSTANTS}> {{ {nodes} }}")).flat) == {2}
 
 
 @pytest.mark.parametrize("width", [1, 3])
-def test_the_self_test_catches_an_output_that_only_the_first_run_writes(device, width):
-    if not device.records(width):
-        pytest.skip("this ONNX Runtime replays nothing")
+def test_the_self_test_catches_an_output_that_only_the_first_run_writes(device, width, monkeypatch):
+    name, bind = "last" if width == 1 else "hidden", WebGpu.bind
 
-    def copy_at_the_end(graph):
-        name = "last" if width == 1 else "hidden"
-        for ports in (ports for node in graph.node for ports in (node.input, node.output)):
-            ports[:] = ["computed" if port == name else port for port in ports]
-        graph.node.append(onnx.helper.make_node("Identity", ["computed"], [name]))
+    def forgetful(self, session, tokens, inputs, outputs):
+        if tokens != width or name not in outputs:
+            return bind(self, session, tokens, inputs, outputs)
+        elsewhere = self.allocate(np.zeros(outputs[name].shape, outputs[name].dtype))
+        first, later = (bind(self, session, tokens, inputs, outputs | {name: y}) for y in (outputs[name], elsewhere))
+        runs = chain([first], repeat(later))
+        return lambda: (next(runs)(), elsewhere)
 
     folder = device.bundle.folder
     assert self_test_error(folder, "webgpu", widths=[1, 3]) < 0.05
-    edit_graph(graph_file(folder, "webgpu", "body", width), copy_at_the_end)
+    monkeypatch.setattr(WebGpu, "bind", forgetful)
     assert self_test_error(folder, "webgpu", widths=[1, 3]) > 0.2
 
 

@@ -15,8 +15,9 @@ from tests.schemas import formatted, pattern
 
 PROGRAMS = [(1, "dml"), (1, "dml-plain"), (1, "cpu-fused"), (1, "cpu"), (1, "cpu-plain")]
 PROGRAMS += [(2, name) for _, name in PROGRAMS] + [(2, "webgpu-fused"), (2, "webgpu")]
-PROGRAMS += [("2-sealed", name) for name in ("webgpu-fused", "webgpu", "webgpu-plain", "cpu")] + [("2-deep", "webgpu")]
+PROGRAMS += [("2-sealed", name) for name in ("webgpu-fused", "webgpu", "webgpu-plain", "cpu")]
 """The first sample of format 2 lacks what is optional: the manifest's own digest, and the port `seen`."""
+PROGRAMS += [("2-deep", "webgpu"), *(("2-anchors", name) for name in ("dml", "webgpu", "cpu"))]
 
 
 @pytest.fixture(params=[1, 2])

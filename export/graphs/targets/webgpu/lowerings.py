@@ -139,14 +139,6 @@ def _slice(t: Tracer, x: Tensor, axis: int = 0, start: int | None = None, end: i
     return x.index_select(axis, torch.tensor(places, dtype=torch.int32))
 
 
-def _scatter(t: Tracer, x: Tensor, axis: int, indices: Tensor, updates: Tensor) -> Any:
-    """`ScatterElements` starts with a copy of `x`, which a replay skips. No index may occur twice in a row."""
-    if x.ndim != 2 or axis % 2 != 1 or len(indices) != len(x):
-        return NotImplemented
-    hits = (indices.int()[..., None] == torch.arange(x.shape[1], dtype=torch.int32)).to(x.dtype)
-    return torch.where(hits.amax([1]) > 0, (updates[..., None] * hits).sum([1]), x)
-
-
 def _short_conv(t: Tracer, x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None) -> Any:
     """Written out for a few tokens, because `Conv` needs its input and its result transposed."""
     (tokens, channels), size = x.shape, len(window)
@@ -248,7 +240,6 @@ PORTABLE: dict[str, Lowering] = {
     "add": _add,
     "linear": _linear,
     "slice": _slice,
-    "scatter": _scatter,
     "deltaport::rms_norm": _rms_norm,
     "deltaport::rotate": _rotate,
     "deltaport::attend": attend,

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from export.graphs.targets.webgpu.rules import COPIES
+_COPIES = ("Reshape", "Identity")
+"""Within a graph they cost nothing. Into an output they are a copy between buffers."""
 
 
 class _Editor:
@@ -90,10 +91,10 @@ def activate_before_splitting(model: onnx.ModelProto) -> None:
 
 
 def end_in_kernels(model: onnx.ModelProto) -> None:
-    """A replay skips the copy by which a reshaped value reaches an output. So a real kernel writes each output."""
+    """Has a kernel write each output. A copy would end a pass of dispatches, and plug-ins before 0.6 replay none."""
     edit = _Editor(model)
     for name in (output.name for output in edit.graph.output):
-        if (copy := edit.makers[name]).op_type not in COPIES:
+        if (copy := edit.makers[name]).op_type not in _COPIES:
             continue
         add = edit.maker(copy.input[0], "Add")
         if add and copy.op_type == "Reshape" and edit.unbroadcast(add) and copy.input[0] not in edit.outputs:

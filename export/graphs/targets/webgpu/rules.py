@@ -1,12 +1,9 @@
-"""Checks, on any platform, that WebGPU will take a graph whole and replay it rightly. Found with plug-in 0.5."""
+"""Checks, on any platform, that WebGPU will take a graph whole. Found with plug-in 0.6."""
 
 from collections.abc import Iterator, Mapping
 
 import onnx
 from onnx import helper
-
-COPIES = ("Reshape", "Identity")
-"""Within a graph they cost nothing. Into an output they are a copy between buffers."""
 
 _FLOATS = frozenset({"float16", "float32"})
 _SHORT, _LONG = _FLOATS | {"int32"}, _FLOATS | {"int32", "int64"}
@@ -37,16 +34,11 @@ def _faults(graph: onnx.GraphProto, kernels: Mapping[str, frozenset[str]]) -> It
     values = {info.name: info.type.tensor_type for info in (*graph.input, *graph.value_info, *graph.output)}
     types = {name: value.elem_type for name, value in values.items()} | {t.name: t.data_type for t in graph.initializer}
     ranks = {name: len(value.shape.dim) for name, value in values.items()}
-    inputs, outputs = ({port.name for port in ports} for ports in (graph.input, graph.output))
     for node in graph.node:
         op, data = node.op_type, node.input[node.op_type == "Where"]
-        if op == "ScatterElements" and not (data in inputs and node.output[0] in outputs):  # a cache is in place
-            yield "WebGPU's ScatterElements starts with a copy, which a replay skips"
-        elif op not in kernels:
+        if op not in kernels:
             yield f"WebGPU has no kernel for {op}"
         elif (dtype := helper.tensor_dtype_to_np_dtype(types[data]).name) not in kernels[op]:
             yield f"WebGPU's {op} does not take {dtype}"
-        elif op in COPIES and node.output[0] in outputs:
-            yield f"WebGPU's {op} into an output is a copy, which a replay skips"
         elif op == "SimplifiedLayerNormalization" and ranks.get(node.input[1], 1) > 1:
             yield f"WebGPU's {op} takes no weight for each head"

@@ -91,12 +91,16 @@ def _factor(second: Tensor, order: Tensor, damping: float) -> Tensor:
     """The upper triangular R for which R R^T is the damped second moment, padded to whole blocks and in `order`."""
     if missing := len(order) - len(second):
         second = F.pad(second, (0, missing, 0, missing))
-    backwards = order.flip(0)
+    return cholesky(second, order.flip(0), damping).flip(0, 1)
+
+
+def cholesky(second: Tensor, order: Tensor, damping: float) -> Tensor:
+    """The lower triangular factor of a damped second moment, with its channels in `order`."""
     for boost in (1, 10, 100, 1000):  # rounding in float32 can leave a singular moment slightly indefinite
-        lower = second[backwards[:, None], backwards].T  # LAPACK works in place on a column-major matrix
+        lower = second[order[:, None], order].T  # LAPACK works in place on a column-major matrix
         lower.diagonal().add_(damping * boost)
         failed = torch.empty((), dtype=torch.int32, device=second.device)
         torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed:
-            return lower.flip(0, 1)
+            return lower
     raise QuantizationError("the second moment of its activations cannot be factored")

@@ -89,18 +89,25 @@ class LayerCalibration:
                 hooks.enter_context(leader.register_forward_pre_hook(count))
             yield
 
-    def quantize(self, formats: Mapping[str, Format]) -> Iterator[Result]:
-        """Folds AWQ's scales into the layer, and replaces each matrix by its quantized values."""
+    def quantize(self, formats: Mapping[str, Format], but: nn.Linear | None = None) -> Iterator[Result]:
+        """Folds AWQ's scales into the layer, and replaces each matrix by its quantized values.
+
+        The matrix `but` is left for a second call.
+        """
         by_linear = {linear: formats[name] for name, linear in self.linears.items()}
         for group in self.groups:
             self._rescale(group, by_linear)
-        moments = {name: self.moments[self.leaders[linear]] for name, linear in self.linears.items()}
+        moments = {linear: self.moments[self.leaders[linear]] for linear in by_linear}
         self.moments.clear()  # each is freed with its last reader, and the widest, which needs most room, comes last
         for name, linear in sorted(self.linears.items(), key=lambda item: item[1].in_features):
-            matrix = ErrorFeedback(moments[name], formats[name]).quantize(linear.weight)
-            error = relative_error(linear.weight, matrix, moments.pop(name))
+            if linear is but:
+                self.moments[self.leaders[linear]] = moments[linear]
+                continue
+            matrix = ErrorFeedback(moments[linear], formats[name]).quantize(linear.weight)
+            error = relative_error(linear.weight, matrix, moments.pop(linear))
             linear.weight.copy_(matrix.dequantize())
             yield Result(name, matrix, error)
+        self.groups, self.linears = (), {name: linear for name, linear in self.linears.items() if linear is but}
 
     def _rescale(self, group: ScaleGroup, formats: Mapping[nn.Linear, Format]) -> None:
         moments = self.moments[self.leaders[group.readers[0]]]

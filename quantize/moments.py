@@ -37,13 +37,15 @@ class Moments:
         return self._second
 
     @property
-    def damping(self) -> float:
-        """What a search adds to each channel's variance, since later text will use channels that this one left quiet.
-
-        It follows the median variance, because a few huge channels would swamp the mean.
-        """
+    def typical_variance(self) -> float:
+        """The median, because a few huge channels would swamp the mean."""
         variances = self.second.diagonal()
-        return DAMPING * (variances.median().item() or variances.mean().item() or 1.0)
+        return variances.median().item() or variances.mean().item() or 1.0
+
+    @property
+    def damping(self) -> float:
+        """What a search adds to each channel's variance, since later text will use channels that this left quiet."""
+        return DAMPING * self.typical_variance
 
     def rescale(self, scales: Tensor) -> None:
         """Follows a division of the input by `scales` (columns,)."""

@@ -63,9 +63,9 @@ def _keep_output(groups: Sequence[ScaleGroup], probe: Probe, expected: Tensor) -
 class PlainRounding:
     """Measures what rounding would make of a float layer, before that is calibrated in place."""
 
-    def __init__(self, layer: nn.Module, formats: Mapping[str, Format], probe: Probe) -> None:
+    def __init__(self, layer: nn.Module, formats: Mapping[str, Format], probe: Probe, expected: Tensor) -> None:
         self.layer, self.formats, self.probe = layer, formats, probe
-        self.expected, self.weights = probe(), {name: each.weight for name, each in quantized_linears(layer).items()}
+        self.expected, self.weights = expected, {name: each.weight for name, each in quantized_linears(layer).items()}
         floats = {name: weight.data for name, weight in self.weights.items()}
         for result in round_layer(layer, formats):
             self.weights[result.name].data = result.matrix.dequantize().contiguous()

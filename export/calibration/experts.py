@@ -192,7 +192,8 @@ def _stacked(
 
 
 def _calibrate(expert: MLP, x: Tensor, original: Callable[[], MLP], formats: Mapping[str, Format]) -> Iterable[Result]:
-    plain = PlainRounding(expert, formats, partial(_run, expert, x[sample_rows(len(x), FEWEST_TOKENS)]))
+    probe = partial(_run, expert, x[sample_rows(len(x), FEWEST_TOKENS)])
+    plain = PlainRounding(expert, formats, probe, probe())
     calibration = LayerCalibration(expert)
     with calibration.observing():
         _run(expert, x)

@@ -1,17 +1,15 @@
 """Quantizes and writes one part of a model: a layer, the head with its tables, or the draft layer."""
 
-import logging
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from export.calibration.experts import RoutedExperts
-from export.calibration.layerwise import run_layer
+from export.calibration.stages import StageCalibration, probed, sound, sound_calibration, stages, undo_if_worse
 from export.definition import Definition
 from export.layers import Head, linear
 from export.pipeline.layout import Formats, slabs, within
@@ -20,18 +18,14 @@ from export.step import Step
 from quantize.anchors import Anchors, likelihoods
 from quantize.formats import QuantizedMatrix
 from quantize.groups import ScaleGroup
-from quantize.layer import SAMPLE_ROWS, LayerCalibration, Result, declared_groups, relative_error, round_layer
+from quantize.layer import SAMPLE_ROWS, Result, relative_error, round_layer
 from quantize.moments import Moments
 from quantize.products import FastLinears
 from quantize.rounding import round_to_nearest, sample_rows
 from quantize.tables import calibrate_table, search_grids
 from quantize.ternary import ternary_results
-from quantize.trials import PlainRounding, Probe, sound_groups, token_errors
+from quantize.trials import PlainRounding, token_errors
 from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
-
-log = logging.getLogger(__name__)
-
-PROBED_WINDOWS = 2
 
 
 @dataclass
@@ -107,84 +101,59 @@ class PlainParts:
 
 @dataclass(kw_only=True)
 class CalibratedParts(PlainParts):
-    """Calibrates each part on what the quantized layers before it make of the calibration text."""
+    """Calibrates each part on what the layers before it make of the calibration text."""
 
-    stream: Tensor
-    """(windows, length, hidden): the next layer's input."""
+    streams: Tensor
+    """(2, windows, length, hidden): the next layer's input in the quantized model, and in the float one."""
 
-    def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterable[Result]:
-        experts, windows = RoutedExperts(module), range(len(self.stream))
-        run = partial(self._run_draft if part == "draft" else self._run_layer, module)
-
-        def probe() -> Tensor:
-            return torch.cat([run(window) for window in self._probed])
-
-        stored = [*module.state_dict().values(), *experts.column_scales]
-        with experts.sketched():
-            groups = _sound(part, declared_groups(module), stored, probe)
-        with experts.muted():
-            plain = PlainRounding(module, formats, probe)
-        calibration = LayerCalibration(module, groups)
-        reference = torch.empty_like(self.stream[:, 1:] if part == "draft" else self.stream)
-        with experts.muted() as expected, calibration.observing():
-            for window in windows:
-                reference[window] = run(window)
-        yield from calibration.quantize(formats)
-        yield from self._undo_if_worse(part, plain, experts)
+    def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterator[Result]:
         if part == "draft":
-            yield from experts.round(formats)
+            yield from self._quantize_draft(module, formats)
             return
-        with experts.muted() as seen:
-            for window in windows:
-                self.stream[window] = run(window)
-        yield from experts.calibrate(formats, seen, expected, self.stream, reference)
-        self.layer_errors[part] = torch.cat(list(map(token_errors, self.stream, reference))).mean().item()
+        for name, stage in stages(module).items():
+            prefix, original = f"{name}." if name else "", partial(self._original, part, name)
+            own = {key.removeprefix(prefix): form for key, form in formats.items() if key.startswith(prefix)}
+            for result in StageCalibration(part, stage, own, original, *self.streams).quantize():
+                yield replace(result, name=prefix + result.name)
+        self.layer_errors[part] = torch.cat(list(map(token_errors, *self.streams))).mean().item()
 
     def write_tables(self, head: Head) -> None:
         moments = Moments(self.definition.hidden, self.device)
-        for x in self.stream:
+        for x in self.streams[0]:
             moments.add(head.norm(x.to(self.device)))
         table = linear(self.read_table(OUTPUT, sample_rows(self.definition.table_rows, SAMPLE_ROWS)))
 
         def probe() -> Tensor:
-            return torch.cat([table(norm(self.stream[0].to(self.device))) for norm in head.norms])
+            return torch.cat([table(norm(self.streams[0, 0].to(self.device))) for norm in head.norms])
 
         declared = [ScaleGroup((table,), head.folds())] if head.folds() else []
-        folds = head.folds() if _sound("head", declared, head.state_dict().values(), probe) else ()
+        folds = head.folds() if sound("head", declared, head.state_dict().values(), probe) else ()
         scales, quantize = calibrate_table(table.weight, moments, folds, self.formats[OUTPUT])
         self.write_table(OUTPUT, quantize, scales, moments)
         if not self.definition.tied:
             self.write_table(EMBEDDING, partial(search_grids, form=self.formats[EMBEDDING]))
 
-    @property
-    def _probed(self) -> Sequence[int]:
-        return range(0, len(self.stream), math.ceil(len(self.stream) / PROBED_WINDOWS))
+    def _original(self, part: str, stage: str = "") -> nn.Module:
+        return self.definition.load(part, self.device).get_submodule(stage)
 
-    def _undo_if_worse(self, part: str, plain: PlainRounding, experts: RoutedExperts) -> Iterator[Result]:
+    def _quantize_draft(self, draft: nn.Module, formats: Formats) -> Iterator[Result]:
+        """It only guesses, so it is not corrected, and its experts are rounded."""
+        head, experts = self.definition.load("head", self.device), RoutedExperts(draft)
+
+        def run(x: Tensor, tokens: Tensor) -> Tensor:
+            hidden, following = head.unscaled(x[:-1].to(self.device)), self.definition.embed(tokens[1:])
+            with FastLinears():
+                return draft(hidden, following.to(self.device), Step.start(len(hidden), self.device))
+
+        def probe() -> Tensor:
+            return torch.cat(list(map(run, probed(self.streams[0]), probed(self.tokens))))
+
+        calibration = sound_calibration("draft", draft, probe)
         with experts.muted():
-            if not plain.is_better():
-                return
-        log.info(f"{part} keeps plain rounding, which calibration did not beat")
-        for scales in experts.column_scales:
-            scales.fill_(1)
-        yield from plain.take_over(self.definition.load(part, self.device))
-
-    def _run_layer(self, layer: nn.Module, window: int) -> Tensor:
-        return run_layer(layer, self.stream[window])
-
-    def _run_draft(self, draft: nn.Module, window: int) -> Tensor:
-        hidden = self._head.unscaled(self.stream[window, :-1].to(self.device))
-        following = self.definition.embed(self.tokens[window, 1:]).to(self.device)
-        with FastLinears():
-            return draft(hidden, following, Step.start(len(hidden), self.device))
-
-    @cached_property
-    def _head(self) -> Head:
-        return self.definition.load("head", self.device)
-
-
-def _sound(part: str, declared: Sequence[ScaleGroup], stored: Iterable[Tensor], probe: Probe) -> list[ScaleGroup]:
-    groups = sound_groups(declared, stored, probe)
-    if dropped := len(declared) - len(groups):
-        log.warning(f"{part} is calibrated without {dropped} of its scale groups, whose folds would change its output")
-    return groups
+            plain = PlainRounding(draft, formats, probe, probe())
+        with experts.muted(), calibration.observing():
+            for x, tokens in zip(self.streams[0], self.tokens, strict=True):
+                run(x, tokens)
+        yield from calibration.quantize(formats)
+        yield from undo_if_worse("draft", plain, partial(self._original, "draft"))
+        yield from experts.round(formats)

@@ -61,9 +61,9 @@ class Estimate:
             squares = [columns**2 for _, columns in matrices]
             work[part] = 1.0 + weights * ROUNDING_WORK
             if settings.quant == "awq":
-                passes = 0 if part == "head" else 2
+                passes = 0 if part == "head" else 2.5
                 feedback = weights * FEEDBACK_WORK + 2 * sum(rows * columns**2 for rows, columns in matrices)
-                work[part] += tokens * (2 * passes * visited + sum(squares)) + factoring + feedback
+                work[part] += tokens * (2 * passes * visited + 2 * sum(squares)) + factoring + feedback
             pricing += priced * (6 * visited + sum(squares)) + factoring * bool(priced)
             if part != "head":
                 floats = sum(map(math.prod, within(part, shapes.tensors).values()))
@@ -74,11 +74,12 @@ class Estimate:
         if priced:  # one window's probabilities over the whole table, with their running sums and squares
             memory = max(memory, 3 * 4 * WINDOW * definition.table_rows)
         streams = 8 * tokens * definition.hidden
-        traffic = 2 * streams * bool(shapes.stacks)
-        disk = nbytes + max(streams, 4 * priced * definition.hidden * definition.depth)
+        widest = max(columns for _, columns in shapes.matrices.values())
+        kept = 2 * streams if shapes.stacks else streams // 2 + 2 * tokens * widest  # for experts, or a correction
+        disk = nbytes + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
         speed = EFFICIENCY * _operations_per_second(device)
         seconds = {part: amount / speed for part, amount in work.items()}
-        return cls(memory, BASE_MEMORY + streams + traffic, disk, seconds, sum(seconds.values()) + pricing / speed)
+        return cls(memory, BASE_MEMORY + streams + kept, disk, seconds, sum(seconds.values()) + pricing / speed)
 
     def __str__(self) -> str:
         memory = size(self.layer_memory + self.host_memory)

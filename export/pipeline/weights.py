@@ -75,7 +75,7 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> s
         writer = WeightWriter(file, Layout.of(shapes, journal.formats))
         common = definition, writer, journal.formats, device, tokens
         if settings.quant == "awq":
-            parts: PlainParts = CalibratedParts(*common, stream=_stream(source, tokens, journal, workspace))
+            parts: PlainParts = CalibratedParts(*common, streams=_streams(source, tokens, journal, workspace))
         else:
             parts = PlainParts(*common)
         for part in progress(estimate.seconds_by_part, "Quantizing", skip=len(journal.done)):
@@ -93,7 +93,7 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
     parts.writer.sync()
     done = (*journal.done, part)
     if isinstance(parts, CalibratedParts):
-        workspace.save(f"stream-{len(done)}", parts.stream)
+        workspace.save(f"stream-{len(done)}", parts.streams)
     journal = journal.model_copy(
         update={
             "done": done,
@@ -106,10 +106,10 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
     return journal
 
 
-def _stream(source: Source, tokens: Tensor, journal: Journal, workspace: Workspace) -> Tensor:
+def _streams(source: Source, tokens: Tensor, journal: Journal, workspace: Workspace) -> Tensor:
     if journal.done:
         return workspace.load(f"stream-{len(journal.done)}")
-    return source.definition.embed(tokens.flatten()).unflatten(0, tokens.shape)
+    return source.definition.embed(tokens.flatten()).unflatten(0, tokens.shape).repeat(2, 1, 1, 1)
 
 
 def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[str, JsonValue]:

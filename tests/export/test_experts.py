@@ -64,8 +64,9 @@ def test_the_calibration_streams_get_every_experts_output(tmp_path, tmp_path_fac
     bundle, source = build(checkpoint, tmp_path / "bundle", **FAST), Source.open(checkpoint)
     stored = StoredModel(source.definition, torch.device("cpu"), bundle)
     windows = [source.definition.embed(tokens) for tokens in source.windows(built_in_calibration(), 512, 2)]
+    exact = windows
     for part in stored.layers:
-        expected = torch.cat([run_layer(source.definition.load(part), x) for x in windows])
+        expected = torch.cat(exact := [run_layer(source.definition.load(part), x) for x in exact])
         windows = [run_layer(stored.load(part), x) for x in windows]
         error = ((torch.cat(windows) - expected).norm(dim=1) / expected.norm(dim=1)).mean().item()
         assert bundle.manifest.build["layer_errors"][part] == pytest.approx(error, rel=0.01)

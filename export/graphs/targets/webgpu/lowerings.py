@@ -225,10 +225,11 @@ def _fused_gated_norm(t: Tracer, x: Tensor, gate: Tensor, weight: Tensor, eps: f
 
 
 def _fused_mul(t: Tracer, x: Tensor, y: Any) -> Any:
-    """SiLU(gate) * y, by a gated norm that does not normalize."""
+    """SiLU(gate) * y, by a gated norm that does not normalize. Only decoding feels the dispatch saved."""
     if not (silu := t.maker(x)) or silu.op != "com.microsoft::QuickGelu" or not isinstance(y, Tensor):
         return NotImplemented
-    if (x.shape, x.dtype) != (y.shape, y.dtype) or x.dtype != torch.float16 or x.shape[-1] % GATED_ROW:
+    alike = x.shape == y.shape and x.dtype == y.dtype == torch.float16
+    if not alike or x.shape[-1] % GATED_ROW or len(x) >= VERIFY_WIDTH:
         return NotImplemented
     gain = torch.full((GATED_ROW,), NORM_GAIN, dtype=x.dtype)
     return t.emit("com.microsoft::GatedRMSNorm", y, gain, t.traced[silu.inputs[0]], like=x, epsilon=NORM_GAIN**2)

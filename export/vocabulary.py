@@ -33,7 +33,7 @@ def read_tokenizer(folder: Path, family: str, options: dict[str, Any], special: 
         backend.add_tokens([token for _, token in sorted(listed.items()) if replaces or token.content not in known])
         known |= {token.content for token in listed.values()}
         backend.add_special_tokens([token for token in special if token not in known])
-    except (DeltaportError, MemoryError):
+    except DeltaportError, MemoryError:
         raise
     except Exception as error:  # The library raises nothing narrower.
         subject = folder / TOKENIZER if (folder / TOKENIZER).exists() else f"the tokenizer in {folder}"

@@ -31,7 +31,7 @@ class Guide:
         self._vocabulary, self._size, self._stop = vocabulary, size, sorted(token for token in stop if token < size)
         self._building = Lock()
 
-    def compile(self, grammar: str) -> "Grammar":
+    def compile(self, grammar: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits  # A free reply has no use for it.
 
         if not self._stop:
@@ -48,7 +48,7 @@ class Guide:
         vars(self).pop("_tokenizer", None)
 
     @cached_property
-    def _tokenizer(self) -> tuple["LLTokenizer", Landmarks]:
+    def _tokenizer(self) -> tuple[LLTokenizer, Landmarks]:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         tokens = _Tokens(self._vocabulary, self._size, self._stop)
@@ -59,7 +59,7 @@ class Guide:
 
 
 class Grammar:
-    def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer", landmarks: Landmarks) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, landmarks: Landmarks) -> None:
         self._matcher, self._tokenizer, self._landmarks = matcher, tokenizer, landmarks
 
     def after(self, written: str) -> Constraint:

@@ -61,7 +61,7 @@ class Packed:
     scales: Tensor
     zeros: Tensor | None
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Packed:
         zeros = None if self.zeros is None else change(self.zeros)
         return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros)
 

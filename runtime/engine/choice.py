@@ -39,7 +39,7 @@ class Speed:
     decode: float
 
     @classmethod
-    def of(cls, trial: Trial) -> "Speed":
+    def of(cls, trial: Trial) -> Speed:
         seconds = trial.attempts[-1].seconds
         prefill, decode = max(seconds) / seconds[max(seconds)], 1 / seconds[1]
         return cls(TYPICAL_PROMPT / prefill + TYPICAL_REPLY / decode, prefill, decode)

@@ -32,7 +32,7 @@ LAST = {"hidden": "last"}
 class Call:
     """The results of `Runner.forward`, which hold until the next one."""
 
-    runner: "Runner"
+    runner: Runner
     """A weak proxy, or the runner and its latest call would keep each other, and the GPU's memory, alive."""
     sequence: Sequence
     inputs: Inputs

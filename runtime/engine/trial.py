@@ -45,7 +45,7 @@ class Trial(Record):
     lasting: bool = True
     """Whether the same would happen again."""
 
-    def confirms(self, earlier: "Trial") -> bool:
+    def confirms(self, earlier: Trial) -> bool:
         """Then the earlier one stands, because other times would cut calls elsewhere, and so change replies."""
         if self.fault or earlier.fault:
             return False
@@ -56,7 +56,7 @@ class Trial(Record):
     def lacks_costs(self) -> bool:
         return not self.fault and self.attempts[-1].costs is None
 
-    def with_costs_of(self, other: "Trial") -> "Trial":
+    def with_costs_of(self, other: Trial) -> Trial:
         passed = self.attempts[-1].model_copy(update={"costs": other.attempts[-1].costs})
         return Trial(attempts=(*self.attempts[:-1], passed))
 

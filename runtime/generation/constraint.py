@@ -31,7 +31,7 @@ class Constraint:
 
     only_lowers = True
 
-    def __init__(self, matcher: "LLMatcher", landmarks: Landmarks) -> None:
+    def __init__(self, matcher: LLMatcher, landmarks: Landmarks) -> None:
         self._matcher, self._landmarks = matcher, landmarks
         self.forced: list[int] = []
         """The tokens that must come next."""
@@ -107,7 +107,7 @@ class Constraint:
             number = (self._number + self._landmarks.numerals[token]).decode()
             if number.strip(" -").isdigit() or Decimal(repr(float(number))) == Decimal(number):
                 return False
-        except (KeyError, ValueError, ArithmeticError):
+        except KeyError, ValueError, ArithmeticError:
             return False
         in_text = self._continues([token, self._landmarks.prose[0]])
         return not in_text and any(self._continues([token, closer]) for closer in self._landmarks.closers)

@@ -119,10 +119,10 @@ class Decoder:
             arrays = {name: array for name, array in arrays.items() if name != "cuts"}
         return np.array_equal(arrays.get("origin", ()), self._origin) and self.prefixes.adopt(arrays)
 
-    def _serve[T](self, prompt: list[int], work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
+    def _serve[T](self, prompt: list[int], work: Callable[[Decoder], Iterator[T]]) -> Generator[T]:
         yield from self._seat(prompt)._in_range(work)
 
-    def _seat(self, prompt: list[int]) -> "Decoder":
+    def _seat(self, prompt: list[int]) -> Decoder:
         """A short request of its own, such as for a chat's title, leaves a long history where it is on the device."""
         is_aside = len(prompt) <= LONGEST_ASIDE and len(self.sequence) > max(LONGEST_ASIDE // 2, 2 * len(prompt))
         if is_aside and self.runner.program.caches and 2 * self.prefixes.known(prompt)[0] < len(prompt):
@@ -130,12 +130,12 @@ class Decoder:
         return self
 
     @cached_property
-    def _aside(self) -> "Decoder":
+    def _aside(self) -> Decoder:
         engine = replace(self._engine, sequence=self.runner.start(self.context))
         self.prefixes.budget -= (budget := self.prefixes.budget // 4)
         return Decoder(engine, self.speculator is not None, budget)
 
-    def _in_range[T](self, work: Callable[["Decoder"], Iterator[T]]) -> Generator[T]:
+    def _in_range[T](self, work: Callable[[Decoder], Iterator[T]]) -> Generator[T]:
         """If the model's activations overflow float16, `work` is called again, to go on in float32."""
         try:
             yield from work(self)
@@ -146,7 +146,7 @@ class Decoder:
             yield from self._float32._in_range(work)
 
     @cached_property
-    def _float32(self) -> "Decoder | None":
+    def _float32(self) -> Decoder | None:
         if (engine := in_float32(self.runner, self.context)) is None:
             return None
         self.notes.append("Some text takes this model past the range of float16. Slower float32 graphs read that text.")

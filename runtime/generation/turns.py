@@ -32,7 +32,7 @@ class Cancel(Event):
 class Turn[T](Iterator[T]):
     """One call. It gets in line when it is first read. A step that gives None has nothing to show yet."""
 
-    def __init__(self, line: "Line", steps: Generator[T | None], cancel: Cancel) -> None:
+    def __init__(self, line: Line, steps: Generator[T | None], cancel: Cancel) -> None:
         self.steps, self.cancel = steps, cancel
         self.owner: object = None
         """The thread or task that made it and alone has read it. Its next call ends this one."""

@@ -21,7 +21,7 @@ class Entry:
     replies: list[Reply] = field(default_factory=list)
 
     @staticmethod
-    def of(scope: Scope) -> "Entry":
+    def of(scope: Scope) -> Entry:
         return scope.setdefault("deltaport.log", Entry())
 
     def notes(self) -> list[str]:

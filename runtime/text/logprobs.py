@@ -12,7 +12,7 @@ class Logprob:
     bytes: bytes
     """Unlike `token`, they can hold a part of a character."""
     logprob: float
-    top: tuple["Logprob", ...] = ()
+    top: tuple[Logprob, ...] = ()
     """The likeliest tokens at this place, likeliest first."""
 
 

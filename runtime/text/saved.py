@@ -74,7 +74,7 @@ def read_state(file: Path) -> dict[str, np.ndarray]:
     try:
         with _state_file(file).open("rb") as source, np.lib.npyio.NpzFile(source, allow_pickle=False) as arrays:
             return dict(arrays)
-    except (OSError, ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile):
+    except OSError, ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile:
         return {}
 
 

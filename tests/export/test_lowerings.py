@@ -169,7 +169,7 @@ def test_an_operator_gives_pytorchs_result_or_is_refused(name):
         try:
             with warnings.catch_warnings(action="ignore"):
                 expected = function(INPUTS)
-        except (RuntimeError, TypeError, IndexError, ValueError):
+        except RuntimeError, TypeError, IndexError, ValueError:
             continue  # PyTorch has no result either
         try:
             found = traced(function, *[("cpu", TOKENS), ("dml", ROWS)][seed % 2])

@@ -43,7 +43,7 @@ class Body(Fields):
         """The fields of the `Request`."""
 
     @abstractmethod
-    def writer(self, model_name: str) -> "Writer": ...
+    def writer(self, model_name: str) -> Writer: ...
 
     def options(self) -> Json:
         return {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}

@@ -67,7 +67,7 @@ class ChatBody(ChoicesBody):
             "choices": self.n,
         }
 
-    def writer(self, model_name: str) -> "ChatWriter":
+    def writer(self, model_name: str) -> ChatWriter:
         return ChatWriter(model_name, self, self.logprobs)
 
 

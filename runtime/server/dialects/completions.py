@@ -39,7 +39,7 @@ class CompletionBody(ChoicesBody):
         options = self.options() | options | {"max_tokens": token_limit(self.max_tokens)}
         return {"prompt": self.prompt, "response_format": self.response_format, "options": options, "choices": self.n}
 
-    def writer(self, model_name: str) -> "CompletionWriter":
+    def writer(self, model_name: str) -> CompletionWriter:
         return CompletionWriter(model_name, self, self.logprobs is not None)
 
 

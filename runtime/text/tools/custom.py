@@ -52,7 +52,7 @@ def _between_slashes(pattern: str) -> str:
     return f"/{escaped or '()'}/"
 
 
-def _compile(lark: str) -> "LLMatcher":
+def _compile(lark: str) -> LLMatcher:
     """A matcher whose tokens are bytes. Raises ValueError with the reason why there is none."""
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer  # Other tools have no use for it.
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 REFUSE_NULL = ("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf")
 
 
-def make_validator(schema: object, max_depth: int = 1000) -> "Validator":
+def make_validator(schema: object, max_depth: int = 1000) -> Validator:
     """Raises ValueError if no draft accepts the schema. A reference to another document is never fetched."""
     import jsonschema_rs as library  # It is large, and a chat without tools has no use for it.
 

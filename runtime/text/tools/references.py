@@ -18,7 +18,7 @@ def find(document: object, pointer: str) -> Any:
     start, *steps = unquote(pointer).split("/")
     try:
         return reduce(child, steps, document) if start == "#" else None
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         return None
 
 

@@ -134,7 +134,7 @@ def _is_plain(value: JsonValue, text: str, typed: bool) -> bool:
     return text in (json.dumps(value), str(value))
 
 
-def _suspects(errors: Sequence["ValidationError"]) -> Iterator[set[str]]:
+def _suspects(errors: Sequence[ValidationError]) -> Iterator[set[str]]:
     """The arguments that are at fault. Where the whole call has alternatives, there is a set for each."""
     keys = {str(error.instance_path[0]) for error in errors if error.instance_path}
     for error in errors:

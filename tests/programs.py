@@ -104,7 +104,7 @@ def check_guesses(decoder, bundle, prompt, length):
     reply, found = zip(*((token, generation.scores.fetch().copy()) for token in generation), strict=True)
     exact = logits_in_calls(open_program(bundle, "cpu-plain"), [*prompt, *reply], [len(prompt) + length - 1])[-length:]
     assert mean_kl(exact, found) < 2e-3
-    assert np.quantile(list(map(mean_kl, exact, found)), 0.8) < 2e-4  # a wrong state would harm every later token
+    assert np.quantile(list(map(mean_kl, exact, found, strict=True)), 0.8) < 2e-4  # a wrong state harms all after it
     assert generation.guessed > 5
 
 

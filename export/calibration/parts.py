@@ -115,7 +115,7 @@ class CalibratedParts(PlainParts):
             own = {key.removeprefix(prefix): form for key, form in formats.items() if key.startswith(prefix)}
             for result in StageCalibration(part, stage, own, original, *self.streams).quantize():
                 yield replace(result, name=prefix + result.name)
-        self.layer_errors[part] = torch.cat(list(map(token_errors, *self.streams))).mean().item()
+        self.layer_errors[part] = torch.cat(list(map(token_errors, *self.streams, strict=True))).mean().item()
 
     def write_tables(self, head: Head) -> None:
         moments = Moments(self.definition.hidden, self.device)
@@ -146,7 +146,7 @@ class CalibratedParts(PlainParts):
                 return draft(hidden, following.to(self.device), Step.start(len(hidden), self.device))
 
         def probe() -> Tensor:
-            return torch.cat(list(map(run, probed(self.streams[0]), probed(self.tokens))))
+            return torch.cat(list(map(run, probed(self.streams[0]), probed(self.tokens), strict=True)))
 
         calibration = sound_calibration("draft", draft, probe)
         with experts.muted():

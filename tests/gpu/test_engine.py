@@ -20,7 +20,7 @@ def test_every_width_matches_the_cpu(random_bundle, program):
     found = logits_in_calls(open_program(random_bundle, program, 900), tokens, calls)
     expected = logits_in_calls(open_program(random_bundle, "cpu-plain"), tokens, [len(tokens)])
     stretches = (np.split(logits, np.cumsum(calls)[:-1]) for logits in (expected, found))
-    assert max(map(mean_kl, *stretches)) < 2e-3
+    assert max(map(mean_kl, *stretches, strict=True)) < 2e-3
 
 
 def test_a_float_bundle_matches_transformers_on_a_repeated_token(make_bundle, random_checkpoint, best):

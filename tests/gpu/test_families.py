@@ -19,7 +19,7 @@ TOKENS = random_tokens(sum(CALLS))
 def divergence_from_the_cpu(decoder, bundle):
     expected = logits_in_calls(open_program(bundle, "cpu-plain"), TOKENS, [len(TOKENS)])
     found = logits_in_calls(decoder, TOKENS, CALLS)
-    by_token = sorted(map(mean_kl, expected, found))
+    by_token = sorted(map(mean_kl, expected, found, strict=True))
     print(f"KL by token: median {by_token[len(by_token) // 2]:.1e}, worst {by_token[-1]:.1e}")
     return max(mean_kl(expected, found), mean_kl(expected[-7:], found[-7:]))
 

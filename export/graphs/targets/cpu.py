@@ -28,6 +28,13 @@ def _rms_norm(t: Tracer, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return kernels.rms_norm(t, x, weight, eps)
 
 
+def _index_select(t: Tracer, x: Tensor, axis: int, indices: Tensor) -> Any:
+    """On single values, `Gather` takes five times as long as `GatherElements`."""
+    if x.ndim != 2 or axis % 2 != 1 or indices.ndim != 1:
+        return NotImplemented
+    return x.gather(1, indices.expand(len(x), -1))
+
+
 def _portable_scan(t: Tracer, *arguments: Any) -> Any:
     *rows, state, _, delta = arguments
     if not is_dynamic(len(rows[0])):
@@ -58,6 +65,7 @@ def _by_length(
 
 
 _LOWERINGS: dict[str, Lowering] = {
+    "index_select": _index_select,
     "deltaport::rms_norm": _rms_norm,
     "deltaport::rotate": kernels.rotate,
     "deltaport::attend": kernels.attend,

@@ -1,8 +1,10 @@
 """The WebGPU provider, a plug-in that runs on Direct3D 12, Vulkan or Metal. docs/webgpu.md has its rules."""
 
 import gc
+import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib import import_module, metadata
 from types import ModuleType
@@ -16,6 +18,7 @@ from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError
 from runtime.providers import replays
 from runtime.providers.adapters import choose_adapter, list_adapters
+from runtime.providers.adapters.dxgi import has_shader_model_6
 from runtime.providers.device import VERSION, Buffer, Device, Wishes, filling
 
 _REPLAYS = VERSION >= (1, 30) or replays.NEEDED
@@ -68,6 +71,17 @@ def _package() -> ModuleType:
         return import_module("onnxruntime_ep_webgpu")
     except ImportError:
         raise DeltaportError("the package onnxruntime-ep-webgpu is not installed") from None
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """As it starts on Direct3D 12, the plug-in prints a line, which would end up in a program's piped output."""
+    with ExitStack() as undo:
+        with suppress(OSError):  # a program without a console has neither stream
+            undo.callback(os.close, kept := os.dup(1))
+            undo.callback(os.dup2, kept, 1)
+            os.dup2(2, 1)
+        yield
 
 
 class _Numbers:
@@ -144,8 +158,11 @@ class WebGpu(Device):
     def _start(self) -> None:
         """The first session picks the adapter, and must come before any buffer."""
         if self._anchor is None:
+            if sys.platform == "win32" and not has_shader_model_6(self.adapter.index):  # the plug-in would never return
+                raise DeltaportError(f"the driver of {self.adapter.name} lacks shader model 6")
             _PLUG_IN.unload_if_idle()  # frees what an earlier model left
-            self._anchor = self._session(self._file("anchor"))
+            with _printing_to_stderr() if sys.platform == "win32" else nullcontext():
+                self._anchor = self._session(self._file("anchor"))
             graphs = (graph for program in self.programs.values() for graph in program.graphs)
             files = {graph.width: graph.file for graph in graphs if graph.role == "numbers" and graph.width}
             self._numbers = {count: _Numbers(self._session(file), count) for count, file in files.items()}

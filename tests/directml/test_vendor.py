@@ -49,5 +49,6 @@ def test_auto_goes_from_the_failing_webgpu_to_directml(random_bundle):
     assert model.provider == "dml"
     assert model.notes[0].startswith("Chose DirectML, which reads")
     assert "Not WebGPU: " in model.notes[0]
+    assert "lacks shader model 6" in model.notes[0]
     assert "not installed" not in model.notes[0]
     assert len(list(model.generate([1, 2], 2, ignore_stop=True))) == 2

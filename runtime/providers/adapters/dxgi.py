@@ -13,7 +13,7 @@ _ADAPTER_1 = uuid.UUID("29038f61-3839-4626-91fd-086879011a05").bytes_le
 _D3D12_DEVICE = uuid.UUID("189819f1-1db6-4b57-be54-1821339b85f7").bytes_le
 _DXGI_DEVICE = uuid.UUID("54ec77fa-1377-44e6-8c32-88fd5f44c84c").bytes_le
 _RELEASE, _CHECK_INTERFACE_SUPPORT, _GET_DESC1, _ENUM_BY_PREFERENCE = 2, 9, 10, 29  # places in COM method tables
-_CHECK_FEATURE_SUPPORT, _ARCHITECTURE, _FEATURE_LEVEL_11 = 13, 1, 0xB000
+_CHECK_FEATURE_SUPPORT, _ARCHITECTURE, _SHADER_MODEL, _FEATURE_LEVEL_11 = 13, 1, 7, 0xB000
 _UNSPECIFIED, _HIGH_PERFORMANCE = 0, 2
 _SOFTWARE = 2
 
@@ -41,15 +41,24 @@ def dxgi_adapters() -> list[Adapter]:
 
 
 def is_integrated(index: int) -> bool:
-    """Only a device knows, so this starts one. An integrated Radeon may have gigabytes set aside as its own."""
-    device, architecture = ctypes.c_void_p(), (ctypes.c_uint * 4)()
+    """An integrated Radeon may have gigabytes set aside as its own."""
+    _node, _tiled, unified_memory, _coherent = _feature(index, _ARCHITECTURE, 0, 0, 0, 0)
+    return bool(unified_memory)
+
+
+def has_shader_model_6(index: int) -> bool:
+    return _feature(index, _SHADER_MODEL, 0x60)[0] >= 0x60
+
+
+def _feature(index: int, feature: int, *fields: int) -> list[int]:
+    """Fills in the `fields` of a feature. Only a device knows them, so this starts one."""
+    device, data = ctypes.c_void_p(), (ctypes.c_uint * len(fields))(*fields)
     for at, handle in enumerate(_handles(_UNSPECIFIED)):
         if sys.platform == "win32" and at == index:
             ctypes.oledll.d3d12.D3D12CreateDevice(handle, _FEATURE_LEVEL_11, _D3D12_DEVICE, ctypes.byref(device))
-            _call(device, _CHECK_FEATURE_SUPPORT, _ARCHITECTURE, architecture, ctypes.sizeof(architecture))
+            _call(device, _CHECK_FEATURE_SUPPORT, feature, data, ctypes.sizeof(data))
             _call(device, _RELEASE)
-    _node, _tiled, unified_memory, _coherent = architecture
-    return bool(unified_memory)
+    return list(data)
 
 
 def _handles(preference: int) -> Iterator[ctypes.c_void_p]:

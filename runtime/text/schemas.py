@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from runtime.errors import DeltaportError
+from runtime.text.messages import TooDeep, require_shallow
 from runtime.text.tools.dialects import make_validator, standardize
 from runtime.text.tools.references import find
 
@@ -114,10 +115,11 @@ class Schema:
 
 def _checked(schema: object) -> Node | bool:
     try:
+        require_shallow(schema, "it")
         if len(json.dumps(schema, allow_nan=False)) > MAX_CHARACTERS:
             raise ValueError(f"it has more than {MAX_CHARACTERS:,} characters")
         make_validator(schema, MAX_DEPTH)
-    except RecursionError:
+    except TooDeep:
         raise Unenforceable(f"it is nested more than {MAX_DEPTH} levels deep") from None
     except (ValueError, TypeError) as error:
         raise Unenforceable(str(error)[:300]) from None

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from pydantic import JsonValue
 
+from runtime.text.messages import require_shallow
+
 TOKEN = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*+)(\1?)|[A-Za-z]+|[()]|,(?=\s*+[\])}])""", re.DOTALL)
 """A string, a word, a parenthesis or a trailing comma."""
 ESCAPE = re.compile(r'\\(?:x([0-9a-f]{2})|U(00[01][0-9a-f]{5})|.)|"', re.DOTALL)
@@ -16,6 +18,7 @@ def read_literal(text: str, repeats: bool = False) -> JsonValue:
     """Raises ValueError unless it is one value that JSON can carry. With `repeats`, a key's last value counts."""
     try:
         value = json.loads(TOKEN.sub(_token, text), strict=False, object_pairs_hook=dict if repeats else unique)
+        require_shallow(value, "the value")  # Python reads depths that would overflow the stack of a validator.
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Refuses 1e999 and half a surrogate pair.
     except RecursionError:
         raise ValueError("the value is nested too deeply") from None

@@ -12,6 +12,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from export.build import build
 from export.graphs.targets import TARGETS
+from runtime.bundle import Bundle
 from runtime.engine import shortlist
 from runtime.engine.drafter import Drafter
 from tests.checkpoints import qwen, save_random
@@ -86,7 +87,9 @@ def few_common(drafting, tmp_path_factory):
 def test_on_directml_the_shortlist_shares_its_whole_slabs_with_the_head(few_common):
     graphs = (onnx.load(graph_file(few_common, "dml", role)).graph for role in ("shortlist", "head"))
     few, every = ({port.name for port in graph.input} for graph in graphs)
-    assert (len(few & every), few - every) == (4, {"output.weight@96+4"})
+    [own] = few - every
+    port = Bundle.open(few_common).manifest.programs["dml"].ports[own]
+    assert (len(few & every), port.tensor, port.first_row, own[-2:]) == (4, "output.weight", 96, "+4")
 
 
 @pytest.mark.parametrize("program", ["cpu", "dml", "webgpu"])

@@ -30,7 +30,7 @@ def _rms_norm(t: Tracer, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _index_select(t: Tracer, x: Tensor, axis: int, indices: Tensor) -> Any:
     """On single values, `Gather` takes five times as long as `GatherElements`."""
-    if x.ndim != 2 or axis % 2 != 1 or indices.ndim != 1:
+    if x.ndim != 2 or axis % 2 != 1 or indices.ndim != 1 or not indices.is_meta:
         return NotImplemented
     return x.gather(1, indices.expand(len(x), -1))
 

@@ -8,9 +8,12 @@ from export.graphs.decoder import name_lengths
 from export.graphs.targets import cpu
 from export.graphs.targets.webgpu import rewrites
 
+_CPU = cpu.TARGETS["cpu-fused"]
 TARGET = replace(
-    cpu.TARGETS["cpu-fused"],
+    _CPU,
     speculates=False,
+    # The CPU's own `index_select` reads a shape on the host, which rules out WebGPU's graph capture.
+    lowerings={name: each for name, each in _CPU.lowerings.items() if name != "index_select"},
     rewrites=(rewrites.end_in_kernels, name_lengths),
 )
 

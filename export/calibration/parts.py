@@ -112,7 +112,7 @@ class CalibratedParts(PlainParts):
             return
         for name, stage in stages(module).items():
             prefix, original = f"{name}." if name else "", partial(self._original, part, name)
-            own = {key.removeprefix(prefix): form for key, form in formats.items() if key.startswith(prefix)}
+            own = within(name, formats) if name else formats
             for result in StageCalibration(part, stage, own, original, *self.streams).quantize():
                 yield replace(result, name=prefix + result.name)
         self.layer_errors[part] = torch.cat(list(map(token_errors, *self.streams, strict=True))).mean().item()

@@ -1,19 +1,21 @@
-"""Measures KL divergence against size, for deltaport's builds and for those of onnxruntime-genai's builder.
+"""Measures KL divergence against size, for deltaport's builds and for those of llama.cpp and onnxruntime-genai.
 
-    python benchmarks/accuracy.py MODEL --text FILE [FILE ...] [--build="OPTIONS" ...] [--genai [ALGORITHM ...]]
-    python benchmarks/accuracy.py --results FILE --plot FILE.svg
+    python -m benchmarks.accuracy MODEL --text FILE [FILE ...] [--build="OPTIONS" ...] [--genai [ALGORITHM ...]]
+    python -m benchmarks.accuracy MODEL --text FILE [FILE ...] --llama-cpp FOLDER --gguf TYPE [TYPE ...] --work DIR
+    python -m benchmarks.accuracy --results FILE --plot FILE.svg
 
-Each text is scored on 32 windows of 512 tokens, second halves only. `--results` keeps the rows as JSON Lines, where a
-new measurement replaces an old one. The peer needs `onnxruntime-genai`, and the plot needs `matplotlib`.
+Each text is scored on windows of 512 tokens, second halves only. `--results` keeps the rows as JSON Lines, where a
+new measurement replaces an old one. genai needs `onnxruntime-genai`, and the plot needs `matplotlib`.
 """
 
 import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,6 +23,7 @@ import numpy as np
 import onnx
 import torch
 
+from benchmarks.llama_files import LlamaCpp
 from export.build import model_bytes
 from export.calibration.layerwise import FloatModel
 from export.evaluate import WINDOWS
@@ -84,10 +87,10 @@ def run(module: str, *arguments: object) -> None:
 
 
 @torch.no_grad()
-def measure(model: str, texts: list[Path], builds: list[str], algorithms: list[str]) -> Iterator[Row]:
+def measure(model: str, texts: list[Path], builds: list[str], algorithms: list[str], count: int) -> Iterator[Row]:
     source, first = Source.open(model), WINDOW // 2
     checkpoint, reference = source.definition.checkpoint, FloatModel(source.definition, torch.device("cpu"))
-    windows = {text: list(source.windows(text, WINDOW, WINDOWS)) for text in texts}
+    windows = {text: list(source.windows(text, WINDOW, count)) for text in texts}
     states = {text: reference.last_states(windows[text], text.name) for text in texts}
     for tool, options in [(Deltaport, each) for each in builds] + [(Genai, each) for each in algorithms]:
         with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -105,6 +108,13 @@ def measure(model: str, texts: list[Path], builds: list[str], algorithms: list[s
                 scores = Scores.of(torch.cat(positions))
                 figures = round(built.nbytes / 1e6, 2), round(scores.kl, 4), round(scores.top1, 3)
                 yield Row(checkpoint.name, text.stem, tool.__name__.lower(), options, *figures)
+
+
+def measure_llama_cpp(peer: LlamaCpp, texts: list[Path], kinds: list[str], count: int) -> Iterator[Row]:
+    for kind, text in product(kinds, texts):
+        kl, top1 = peer.scores(kind, text, count)
+        figures = round(peer.file(kind).stat().st_size / 1e6, 2), round(kl, 4), round(top1, 3)
+        yield Row(peer.source.definition.checkpoint.name, text.stem, "llama.cpp", kind, *figures)
 
 
 def read_rows(results: Path) -> list[Row]:
@@ -144,15 +154,28 @@ def main() -> None:
     parser.add_argument("--text", metavar="FILE", type=Path, nargs="+", default=[])
     parser.add_argument("--build", metavar="OPTIONS", action="append", default=[], help="options of one build")
     parser.add_argument("--genai", metavar="ALGORITHM", nargs="*", help=f"default: {' '.join(GENAI_ALGORITHMS)}")
+    parser.add_argument("--llama-cpp", metavar="FOLDER", type=Path, help="its source, with programs in build/bin")
+    parser.add_argument("--gguf", metavar="TYPE", nargs="+", default=[], help="such as Q4_K_M, or Q4_1+Q4_1 with table")
+    parser.add_argument("--work", metavar="DIR", type=Path, help="keeps llama.cpp's files for this model")
+    parser.add_argument("--windows", metavar="N", type=int, default=WINDOWS)
     parser.add_argument("--results", metavar="FILE", type=Path)
     parser.add_argument("--plot", metavar="FILE", type=Path, help="draw all of --results")
     arguments = parser.parse_args()
     if (arguments.model and not arguments.text) or (arguments.plot and not arguments.results):
         parser.error("MODEL needs --text, and --plot needs --results")
+    if arguments.gguf and not (arguments.llama_cpp and arguments.work):
+        parser.error("--gguf needs --llama-cpp and --work")
     if arguments.model:
         algorithms = [] if arguments.genai is None else arguments.genai or GENAI_ALGORITHMS
         print("| model | text | tool | options | MB | KL | top-1 |\n|---|---|---|---|---|---|---|")
-        for row in measure(arguments.model, arguments.text, arguments.build, algorithms):
+        rows: Iterable[Row] = ()
+        if arguments.build or algorithms:
+            rows = measure(arguments.model, arguments.text, arguments.build, algorithms, arguments.windows)
+        if arguments.gguf:
+            arguments.work.mkdir(parents=True, exist_ok=True)
+            peer = LlamaCpp(arguments.llama_cpp, Source.open(arguments.model), arguments.work, torch.get_num_threads())
+            rows = chain(rows, measure_llama_cpp(peer, arguments.text, arguments.gguf, arguments.windows))
+        for row in rows:
             print("|", " | ".join(map(str, asdict(row).values())), "|", flush=True)
             if arguments.results:
                 keep(row, arguments.results)

@@ -43,8 +43,13 @@ def run(*arguments: object) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 
 
+def model_megabytes(folder: Path) -> float:
+    """Weights and graphs."""
+    return sum(file.stat().st_size for file in folder.iterdir() if {".bin", ".onnx"} & set(file.suffixes)) / 1e6
+
+
 def report(name: str, task: str, cost: Cost, output: Path) -> None:
-    megabytes = sum(file.stat().st_size for file in output.iterdir() if file.suffix in {".bin", ".onnx", ".data"}) / 1e6
+    megabytes = model_megabytes(output)
     figures = f"{cost.seconds:.1f} | {cost.cpu_seconds:.1f} | {cost.peak / 2**30:.2f} | {megabytes:.1f}"
     print(f"| {name} | {task} | {figures} |", flush=True)
 

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from build_cost import run
+from build_cost import model_megabytes, run
 
 PROMPT, REPLY, REPEATS = 256, 32, 3
 
@@ -28,8 +28,7 @@ def ours(bundle: Path, options: argparse.Namespace) -> tuple[dict, list[float]]:
     settings = {"threads": options.threads, "prompt": PROMPT, "depths": 1, "tokens": REPLY, "repeats": REPEATS}
     flags = [f"--{name}={value}" for name, value in settings.items()]
     found = printed(options.python, "-m", "runtime.bench", bundle, "--json", "--provider=cpu", *flags)
-    megabytes = sum(file.stat().st_size for file in bundle.iterdir() if file.suffix in {".bin", ".onnx"}) / 1e6
-    return found, [megabytes, found["prefill_tokens_per_second"], found["decode_tokens_per_second"]["1"]]
+    return found, [model_megabytes(bundle), found["prefill_tokens_per_second"], found["decode_tokens_per_second"]["1"]]
 
 
 def llama_cpp(model: Path, options: argparse.Namespace) -> list[float]:

@@ -44,7 +44,7 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
 
 def model_bytes(bundle: Built) -> int:
     """The size of the weights and the graphs, which `--max-size` bounds."""
-    return sum(file.stat().st_size for file in [bundle.folder / WEIGHTS, *bundle.folder.rglob("*.onnx")])
+    return sum(file.stat().st_size for file in [bundle.folder / WEIGHTS, *bundle.folder.rglob("*.onnx*")])
 
 
 def summary(bundle: Built) -> str:
@@ -75,7 +75,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m export.build", description="Builds a bundle from a checkpoint.")
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its name on the Hugging Face hub")
     parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write (default: NAME-QUANT[-genai])")
-    placeholders = {"definition": "FILE", "calibration": "FILE", "calibration_tokens": "N", "max_size": "SIZE"}
+    placeholders = {"definition": "FILE", "calibration": "FILE", "max_size": "SIZE"}
+    placeholders |= {"calibration_tokens": "N", "own_text": "N"}
     for name, field in Settings.model_fields.items():
         flag = "--" + name.replace("_", "-")
         text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")

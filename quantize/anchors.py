@@ -17,13 +17,13 @@ from quantize.products import linear
 from quantize.rounding import round_to_nearest, sample_rows
 
 FORMAT = Format(4, 32, zeros=True)
-MOST_ANCHORS, LEAST_ROWS = 3072, 4096
-CENTRES, CLUSTERED_ROWS, ROUNDS = 256, 4096, 4
+MOST_ANCHORS, LEAST_ROWS = 7168, 4096
+CENTRES, CLUSTERED_ROWS, ROUNDS = 512, 8192, 4
 
 
 def anchor_count(rows: int) -> int:
     """A small table has none."""
-    return min(MOST_ANCHORS, rows // 4) if rows >= LEAST_ROWS else 0
+    return min(MOST_ANCHORS, rows // 3) if rows >= LEAST_ROWS else 0
 
 
 def likelihoods(rows: int, text: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Graphs that are wrong on purpose, as a faulty driver would make them. The manifest vouches for them."""
 
+import gzip
 import hashlib
 import json
 
@@ -14,10 +15,13 @@ def rewrite(file, content):
     (file.parent / "manifest.json").write_text(json.dumps(manifest))
 
 
+def read_graph(file):
+    return onnx.load_from_string(gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes())
+
+
 def edit_graph(file, edit):
-    model = onnx.load(file, load_external_data=False)
-    edit(model.graph)
-    rewrite(file, model.SerializeToString())
+    edit((model := read_graph(file)).graph)
+    rewrite(file, gzip.compress(model.SerializeToString()) if file.suffix == ".gz" else model.SerializeToString())
 
 
 def swap_operator(file, old="QuickGelu", new="Tanh"):

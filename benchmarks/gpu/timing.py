@@ -53,4 +53,4 @@ def measure(shape: Shape, contestant: Contestant) -> Result:
 def model_bytes(model: Path) -> int:
     """Weights and graphs, without a tokenizer."""
     files = [model] if model.is_file() else model.rglob("*")
-    return sum(file.stat().st_size for file in files if file.suffix in {".gguf", ".onnx", ".data", ".bin"})
+    return sum(file.stat().st_size for file in files if file.suffix in {".gguf", ".onnx", ".gz", ".data", ".bin"})

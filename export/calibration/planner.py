@@ -82,7 +82,7 @@ class Planner:
             folder = Path(name)
             write = write_decoder if self.settings.format == "genai" else write_programs
             write(self.source.definition, layout.tensors, layout.matrices, self.source.chat.vocabulary, folder)
-            graphs = sum(file.stat().st_size for file in folder.rglob("*.onnx"))
+            graphs = sum(file.stat().st_size for file in folder.rglob("*.onnx*"))
         return graphs + layout.nbytes - self._payload(formats)
 
     def _costs(self, tokens: Tensor, workspace: Workspace) -> dict[str, Costs]:

@@ -1,5 +1,6 @@
 """Writes a program for each target: traces its graphs, rewrites and checks them, and lists their ports."""
 
+import gzip
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping
@@ -55,8 +56,7 @@ def write_programs(
         for (role, width), graph in graphs.items():
             fingerprint.update(data := graph.SerializeToString())
             if (digest := hashlib.sha256(data).digest()) not in files:
-                files[digest] = _file(name, (role, width))
-                (folder / files[digest]).write_bytes(data)
+                files[digest] = _write(folder / _file(name, (role, width)), data, target)
             listed.append(Graph(role=role, width=width, file=files[digest]))
         used = {port.name for graph in graphs.values() for port in (*graph.graph.input, *graph.graph.output)}
         programs[name] = Program(
@@ -115,6 +115,14 @@ def _finish(graph: onnx.ModelProto, target: Target, file: str) -> onnx.ModelProt
         raise UnfitGraph(f"in {file}, {fault}")
     del graph.graph.value_info[:]  # ONNX Runtime infers these again
     return graph
+
+
+def _write(file: Path, graph: bytes, target: Target) -> str:
+    """A GPU has dozens of graphs, which shrink to a seventh. The CPU's refer to the weights by their own place."""
+    if target.weights_as_inputs:
+        file, graph = file.with_suffix(".onnx.gz"), gzip.compress(graph, 6, mtime=0)
+    file.write_bytes(graph)
+    return file.name
 
 
 def _file(program: str, key: Key) -> str:

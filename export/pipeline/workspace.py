@@ -167,7 +167,7 @@ def _bundle_files(folder: Path) -> set[str]:
     """The names that belong to the bundle in a folder, even a damaged one or one of another version."""
     if not ((folder / MANIFEST).is_file() and (folder / WEIGHTS).is_file()):
         return set()
-    graphs = re.findall(rb'"([a-z0-9-]+\.onnx)"', (folder / MANIFEST).read_bytes())
+    graphs = re.findall(rb'"([a-z0-9-]+\.onnx(?:\.gz)?)"', (folder / MANIFEST).read_bytes())
     return {MANIFEST, WEIGHTS, TOKENIZER, TEMPLATE, SELF_TEST, *map(bytes.decode, graphs)}
 
 

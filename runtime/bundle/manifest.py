@@ -20,7 +20,7 @@ Role = Literal[
     "body", "deep", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "sieve", "embed", "advance",
     "transfer", "anchor", "numbers"
 ]  # fmt: skip
-FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+$")]
+FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+(\.gz)?$")]
 
 
 class StoredTensor(Record):

@@ -1,5 +1,6 @@
 """What the engine needs of a provider: sessions, and buffers that stay on its device."""
 
+import gzip
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -136,7 +137,9 @@ class Device(ABC):
         options.log_severity_level = 4  # errors arrive as exceptions
         for key, value in config.items():
             options.add_session_config_entry(key, str(value))
-        return ort.InferenceSession(self.bundle.file(file), options, providers, enable_fallback=0)
+        path = self.bundle.file(file)
+        graph = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path
+        return ort.InferenceSession(graph, options, providers, enable_fallback=0)
 
 
 def filling(buffer: Buffer, array: np.ndarray) -> np.ndarray:

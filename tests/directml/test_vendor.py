@@ -5,11 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import onnx
 import pytest
 
 from runtime import Model
-from tests.faults import graph_file
+from tests.faults import graph_file, read_graph
 
 COUNT = """
 import json, sys, vendor_mock
@@ -38,7 +37,7 @@ def requests(bundle, program, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 64])
 def test_every_product_asks_for_the_vendors_kernel_and_the_plain_program_for_none(random_bundle, tokens):
-    graphs = [onnx.load(graph_file(random_bundle, "dml", role, tokens)).graph for role in ("body", "head")]
+    graphs = [read_graph(graph_file(random_bundle, "dml", role, tokens)).graph for role in ("body", "head")]
     products = sum(node.op_type == "MatMulNBits" for graph in graphs for node in graph.node)
     assert requests(random_bundle, "dml", tokens)[0] == products == 13
     assert requests(random_bundle, "dml-plain", tokens) == [0, 0]

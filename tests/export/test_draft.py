@@ -3,7 +3,6 @@
 from dataclasses import replace
 from itertools import pairwise
 
-import onnx
 import pytest
 import torch
 import transformers
@@ -16,7 +15,7 @@ from runtime.bundle import Bundle
 from runtime.engine import shortlist
 from runtime.engine.drafter import Drafter
 from tests.checkpoints import qwen, save_random
-from tests.faults import graph_file
+from tests.faults import graph_file, read_graph
 from tests.programs import open_program, random_tokens
 
 TOKENS, COMMON = random_tokens(25), 100
@@ -85,7 +84,7 @@ def few_common(drafting, tmp_path_factory):
 
 
 def test_on_directml_the_shortlist_shares_its_whole_slabs_with_the_head(few_common):
-    graphs = (onnx.load(graph_file(few_common, "dml", role)).graph for role in ("shortlist", "head"))
+    graphs = (read_graph(graph_file(few_common, "dml", role)).graph for role in ("shortlist", "head"))
     few, every = ({port.name for port in graph.input} for graph in graphs)
     [own] = few - every
     port = Bundle.open(few_common).manifest.programs["dml"].ports[own]

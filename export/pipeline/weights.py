@@ -74,14 +74,16 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> s
         if journal:
             log.info("Starting again: the unfinished build had other weights, settings or code")
         workspace.clear()
-        journal = Journal(key=key, settings=described, formats=planner.formats(tokens, workspace))
+        journal = None
         if settings.own_text:
             workspace.save(OWN_TEXT, _own_text(source, settings, workspace, tokens.shape[1]))
+    if settings.own_text:
+        tokens = torch.cat([tokens, workspace.load(OWN_TEXT)])
+    if journal is None:
+        journal = Journal(key=key, settings=described, formats=planner.formats(tokens, workspace))
         workspace.staged.mkdir(exist_ok=True)
         (workspace.staged / WEIGHTS).write_bytes(b"")
         workspace.write_journal(journal)
-    if settings.own_text:
-        tokens = torch.cat([tokens, workspace.load(OWN_TEXT)])
 
     with (workspace.staged / WEIGHTS).open("r+b") as file:
         writer = WeightWriter(file, Layout.of(shapes, journal.formats))

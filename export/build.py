@@ -75,8 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m export.build", description="Builds a bundle from a checkpoint.")
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its name on the Hugging Face hub")
     parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write (default: NAME-QUANT[-genai])")
-    placeholders = {"definition": "FILE", "calibration": "FILE", "max_size": "SIZE"}
-    placeholders |= {"calibration_tokens": "N", "own_text": "N"}
+    placeholders = {"definition": "FILE", "calibration": "FILE", "calibration_tokens": "N", "max_size": "SIZE"}
     for name, field in Settings.model_fields.items():
         flag = "--" + name.replace("_", "-")
         text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")

@@ -80,7 +80,7 @@ def pieces(text: str, size: int = 2**16) -> Iterator[str]:
 
 
 def cut_windows(
-    documents: Iterable[Iterable[int]], length: int, count: int, start: Iterable[int] = (), least: int | None = None
+    documents: Iterable[list[int]], length: int, count: int, start: Iterable[int] = (), least: int | None = None
 ) -> Tensor:
     """Joins documents of tokens, and returns their first `count` whole windows, or as many as there are.
 

@@ -77,8 +77,6 @@ class Estimate:
         widest = max(columns for _, columns in shapes.matrices.values())
         kept = 2 * streams if shapes.stacks else streams // 2 + 2 * tokens * widest  # for experts, or a correction
         disk = nbytes + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
-        if settings.own_text:  # a rounded bundle is written and run
-            disk, kept = disk + nbytes, max(kept, 2 * nbytes)
         speed = EFFICIENCY * _operations_per_second(device)
         seconds = {part: amount / speed for part, amount in work.items()}
         return cls(memory, BASE_MEMORY + streams + kept, disk, seconds, sum(seconds.values()) + pricing / speed)

@@ -30,9 +30,6 @@ class Settings(Record):
         None, description="a text file, or JSON Lines of text or messages, in place of the built-in text"
     )
     calibration_tokens: int = Field(16384, ge=WINDOW, le=2**20, description="the most tokens to calibrate on")
-    own_text: int = Field(
-        0, ge=0, le=2**20, description="also calibrate on N tokens that the model writes: more accurate, and slower"
-    )
     max_size: ByteSize | None = Field(
         None, description="choose each matrix's format for the best model within this size, such as 105MB or 15GiB"
     )
@@ -61,8 +58,6 @@ class Settings(Record):
             raise ValueError("--max-size chooses blocks and zero points itself. Leave out either it or them")
         if self.calibration is not None and not self.reads_text:
             raise ValueError(f"--quant {self.quant} has no use for --calibration")
-        if self.own_text and self.quant != "awq":
-            raise ValueError(f"--quant {self.quant} has no use for --own-text")
         if self.format == "genai" and self.draft:
             raise ValueError("--format genai has no use for --draft")
         if self.format == "genai" and self.definition is not None:

@@ -65,7 +65,7 @@ class Source:
         except TextError as error:
             raise DeltaportError(str(error)) from None
         try:
-            windows = cut_windows(self._encode(documents), length, count, self.opening(), least)
+            windows = cut_windows(self._encode(documents), length, count, self._opening(), least)
             require_rows([int(windows.max())], self.chat.vocabulary, self.chat.tokenizer)
         except (TextError, DeltaportError) as error:
             raise DeltaportError(f"{'the built-in text' if isinstance(text, list) else text}: {error}") from None
@@ -89,7 +89,7 @@ class Source:
             return [self.chat.tokenizer.encode_chat(chat, add_generation_prompt=False)]
         return self._encode_text("\n".join(message.content or "" for message in read_messages(chat)))
 
-    def opening(self) -> list[int]:
+    def _opening(self) -> list[int]:
         """The tokens that the tokenizer puts before any text. Models that are trained with them fail without."""
         framed = self.chat.tokenizer.text_prompt("a", context=64).tokens
         return framed[: framed.index(self.chat.tokenizer.encode("a")[0])]

@@ -3,11 +3,9 @@
 import hashlib
 import json
 import logging
-import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from pydantic import JsonValue
@@ -17,10 +15,8 @@ import export
 import quantize
 from export.calibration.parts import CalibratedParts, PlainParts
 from export.calibration.planner import Planner
-from export.pipeline.assemble import assemble
 from export.pipeline.estimate import Estimate
 from export.pipeline.layout import Layout, Shapes
-from export.pipeline.own_text import sample_windows
 from export.pipeline.progress import progress
 from export.pipeline.settings import WINDOW, Settings, pick_device
 from export.pipeline.source import Source
@@ -33,8 +29,6 @@ from runtime.bundle.integrity import digest
 from runtime.errors import DeltaportError
 
 log = logging.getLogger(__name__)
-
-OWN_TEXT = "own-text"
 
 
 def fetch(source: Source, model: str | Path, settings: Settings, workspace: Workspace) -> Source:
@@ -51,9 +45,7 @@ def _plan(source: Source, settings: Settings, workspace: Workspace) -> tuple[Ten
         text = settings.calibration or built_in_calibration()
         tokens = source.windows(text, WINDOW, settings.calibration_tokens // WINDOW)
     planner = Planner(source, shapes, settings, device)
-    estimate = Estimate.of(
-        source.definition, shapes, settings, tokens.numel() + settings.own_text, planner.nbytes, device
-    )
+    estimate = Estimate.of(source.definition, shapes, settings, tokens.numel(), planner.nbytes, device)
     estimate.require(workspace, device)
     return tokens, planner, estimate, device
 
@@ -74,12 +66,6 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> s
         if journal:
             log.info("Starting again: the unfinished build had other weights, settings or code")
         workspace.clear()
-        journal = None
-        if settings.own_text:
-            workspace.save(OWN_TEXT, _own_text(source, settings, workspace, tokens.shape[1]))
-    if settings.own_text:
-        tokens = torch.cat([tokens, workspace.load(OWN_TEXT)])
-    if journal is None:
         journal = Journal(key=key, settings=described, formats=planner.formats(tokens, workspace))
         workspace.staged.mkdir(exist_ok=True)
         (workspace.staged / WEIGHTS).write_bytes(b"")
@@ -95,15 +81,6 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> s
         for part in progress(estimate.seconds_by_part, "Quantizing", skip=len(journal.done)):
             journal = _write_part(part, parts, journal, workspace)
     return key
-
-
-def _own_text(source: Source, settings: Settings, workspace: Workspace, length: int) -> Tensor:
-    """A plainly rounded build writes it, which takes the memory that running the model does."""
-    rounded = Settings(quant="rtn", definition=settings.definition, device="cpu", check=False)
-    with TemporaryDirectory(dir=workspace.scratch, ignore_cleanup_errors=True) as folder:
-        with Workspace.claim(Path(folder, "rounded")) as inner:
-            assemble(source, rounded, inner, write_weights(source, rounded, inner))
-        return sample_windows(inner.output, source, math.ceil(settings.own_text / length), length)
 
 
 def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Workspace) -> Journal:
@@ -149,8 +126,6 @@ def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[
             "tokens": tokens.numel(),
             "sha256": hashlib.sha256(tokens.numpy().tobytes()).hexdigest(),
         }
-    if settings.own_text:
-        described["own_text"] = settings.own_text
     return described
 
 

@@ -136,7 +136,6 @@ def test_a_base_model_calibrates_on_chats_as_plain_text(small, tmp_path):
         ("--max-size 1GB --block 64", "chooses blocks"),
         ("--calibration short.txt", "short.txt: too little text: it has 12 tokens, and 512 are needed"),
         ("--calibration missing.txt", "No such file.*missing.txt"),
-        ("--own-text 512 --quant rtn", "no use for --own-text"),
         ("--calibration short.txt --quant rtn", "no use for --calibration"),
         ("--calibration-tokens 2000000", "less than or equal to 1048576"),
         ("-o short.txt", "is a file"),
@@ -198,18 +197,3 @@ def test_a_gpu_calibrates_as_well_as_the_cpu_and_repeats_its_bytes(random_checkp
     assert gpu.manifest.build["settings"]["device"] == "cuda"
     assert gpu.manifest.files == again.manifest.files
     assert kl(random_checkpoint, gpu) < 1.3 * kl(random_checkpoint, cpu)
-
-
-@pytest.mark.parametrize("template", [True, False])
-def test_its_own_text_joins_the_calibration_and_repeats(small, tmp_path, template):
-    checkpoint = shutil.copytree(small, tmp_path / "checkpoint")
-    if not template:
-        (checkpoint / "chat_template.jinja").unlink()
-    options = QUICK | {"calibration_tokens": 512}
-    first, again, without = (
-        build(checkpoint, tmp_path / name, own_text=tokens, **options).manifest
-        for name, tokens in {"first": 600, "again": 600, "without": 0}.items()
-    )
-    assert first.files == again.files != without.files
-    assert first.build["settings"]["own_text"] == 600
-    assert {file.name for file in tmp_path.iterdir()} == {"checkpoint", "first", "again", "without"}

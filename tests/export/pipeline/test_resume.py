@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from export.build import build
-from export.calibration.parts import CalibratedParts, PlainParts
+from export.calibration.parts import PlainParts
 from export.pipeline.workspace import Workspace
 from runtime import DeltaportError
 from tests.checkpoints import llama, save_random
@@ -76,22 +76,6 @@ def test_a_stopped_build_resumes_at_its_layer_and_spares_the_old_bundle(
     assert parts.written == ["layers.0", "layers.1", "layers.1", "head"]
     assert contents(output) == expected
     assert list(tmp_path.iterdir()) == [output]
-
-
-def test_a_stopped_build_keeps_the_text_that_the_model_wrote(checkpoint, tmp_path, monkeypatch):
-    options, write, stops = OPTIONS | {"own_text": 512}, CalibratedParts.write_tables, [KeyboardInterrupt()]
-
-    def stopping(parts, head):
-        if stops:
-            raise stops.pop()
-        write(parts, head)
-
-    expected = contents(build(checkpoint, tmp_path / "whole", **options).folder)
-    monkeypatch.setattr(CalibratedParts, "write_tables", stopping)
-    with pytest.raises(KeyboardInterrupt):
-        build(checkpoint, tmp_path / "out", **options)
-    monkeypatch.delattr("export.pipeline.weights.sample_windows")
-    assert contents(build(checkpoint, tmp_path / "out", **options).folder) == expected
 
 
 def change_a_weight(checkpoint):

@@ -1,5 +1,6 @@
-"""How much memory this process may take."""
+"""How much memory this process may take, and giving it back."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,12 @@ MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def memory_limit() -> tuple[int, str]:
     """The tightest limit in bytes, and the words that go before that size in a sentence."""
     return min([(psutil.virtual_memory().total, "this machine has"), *_container_limits(), *_process_limits()])
+
+
+def return_freed_memory() -> None:
+    """glibc would keep most of it for this process."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _container_limits() -> Iterator[tuple[int, str]]:

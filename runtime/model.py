@@ -1,9 +1,7 @@
 """The public face of the runtime: a bundle, loaded on a device."""
 
-import ctypes
 import gc
 import logging
-import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -21,6 +19,7 @@ from runtime.generation.sampling import Sampling
 from runtime.generation.turns import CLOSED, Cancel, Line
 from runtime.generation.work import Generation
 from runtime.guide import Grammar, Guide
+from runtime.limits import return_freed_memory
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
 from runtime.text.grammar import Format, ToolChoice, write_grammar
@@ -97,8 +96,7 @@ class Model:
             gc.collect()  # WebGPU gives memory back only once no buffer is left
             device.close()
             del device
-            if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-                trim(0)  # or glibc would keep most of the weights' memory for this process
+            return_freed_memory()
 
     @property
     def decoder(self) -> Decoder:

@@ -31,7 +31,7 @@ from runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest, Program, Record
 from runtime.bundle.integrity import digest
 from runtime.engine import selftest
 from runtime.errors import DeltaportError
-from runtime.limits import memory_limit
+from runtime.limits import memory_limit, return_freed_memory
 from runtime.providers.device import VERSION
 
 log = logging.getLogger(__name__)
@@ -136,6 +136,7 @@ def _logits(model: StoredModel, tokens: list[int], positions: list[int]) -> np.n
 def _check(source: Source, windows: Tensor, reference: FloatModel, built: Bundle | StoredModel) -> Check:
     first = windows.shape[1] // 2
     expected = [states[first:] for states in reference.last_states(list(windows), "Checking")]
+    return_freed_memory()  # the runtime allocates in other threads, which cannot reuse it
     prompt, reply = QUESTION if source.chat.has_template else OPENING, None
     if isinstance(built, Bundle) and not built.manifest.programs:
         session = cpu_session((built.folder / GRAPH).read_bytes(), built.folder)

@@ -18,6 +18,7 @@ PROGRAMS += [(2, name) for _, name in PROGRAMS] + [(2, "webgpu-fused"), (2, "web
 PROGRAMS += [("2-sealed", name) for name in ("webgpu-fused", "webgpu", "webgpu-plain", "cpu")]
 """The first sample of format 2 lacks what is optional: the manifest's own digest, and the port `seen`."""
 PROGRAMS += [("2-deep", "webgpu"), *(("2-anchors", name) for name in ("dml", "webgpu", "cpu"))]
+PROGRAMS += [("2-packed", "dml"), ("2-packed", "webgpu")]
 
 
 @pytest.fixture(params=[1, 2])

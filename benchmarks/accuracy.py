@@ -33,6 +33,13 @@ from export.pipeline.source import Source
 from runtime import Model
 
 GENAI_ALGORITHMS = ["default", "k_quant", "k_quant_last"]
+STYLES = {
+    "deltaport --max-size": "C0o-",
+    "deltaport awq": "C1D",
+    "deltaport rtn": "C2s",
+    "genai": "C3^",
+    "llama.cpp": "C4v",
+}
 
 
 @dataclass(frozen=True)
@@ -139,9 +146,8 @@ def plot(rows: list[Row], file: Path) -> None:
             if (row.model, row.text) == (model, text):
                 kind = "rtn" if "rtn" in row.options else "--max-size" if "max-size" in row.options else "awq"
                 series.setdefault(f"deltaport {kind}" if row.tool == "deltaport" else row.tool, []).append(row)
-        for (label, points), marker in zip(sorted(series.items()), "oDs^v", strict=False):
-            line = "-" if "max-size" in label else ""
-            panel.plot([row.megabytes for row in points], [row.kl for row in points], marker + line, label=label)
+        for label, points in sorted(series.items()):
+            panel.plot([row.megabytes for row in points], [row.kl for row in points], STYLES[label], label=label)
         panel.set(title=f"{model} on {text}", xlabel="MB", ylabel="KL divergence", ylim=0)
         panel.grid(alpha=0.3)
     figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)

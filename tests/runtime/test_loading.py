@@ -52,10 +52,10 @@ FAULTS = {
     "manifest.json is damaged": lambda f: (f / "manifest.json").write_text('{"format_version": 1, "na'),
     "cut short": lambda f: (f / "weights.bin").write_bytes(b"x" * 100),
     "has no weights.bin": lambda f: (f / "weights.bin").unlink(),
-    "has no dml-head.onnx": lambda f: (f / "dml-head.onnx").unlink(),
+    "has no dml-head.onnx.gz": lambda f: (f / "dml-head.onnx.gz").unlink(),
     "refers to spare, which is not listed": lambda f: edit_manifest(f, '"of": "state.0"', '"of": "spare"'),
     "needs a newer deltaport": lambda f: edit_manifest(f, '"format_version": 2', '"format_version": 99'),
-    "should match pattern": lambda f: edit_manifest(f, '"dml-head.onnx"', '"../dml-head.onnx"'),
+    "should match pattern": lambda f: edit_manifest(f, '"dml-head.onnx.gz"', '"../dml-head.onnx.gz"'),
     "ONNX Runtime failed.*(escapes|outside)": point_graphs_outside,
     "ONNX Runtime failed": lambda f: [rewrite(file, file.read_bytes()[:999]) for file in f.glob("cpu*body.onnx")],
 }

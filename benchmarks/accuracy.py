@@ -10,7 +10,6 @@ new measurement replaces an old one. genai needs `onnxruntime-genai`, and the pl
 
 import argparse
 import json
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -23,7 +22,7 @@ import numpy as np
 import onnx
 import torch
 
-from benchmarks.llama_files import LlamaCpp
+from benchmarks.llama_files import LlamaCpp, run_quietly
 from export.build import model_bytes
 from export.calibration.layerwise import FloatModel
 from export.evaluate import WINDOWS
@@ -88,9 +87,7 @@ class Genai:
 
 
 def run(module: str, *arguments: object) -> None:
-    done = subprocess.run([sys.executable, "-m", module, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
+    run_quietly(sys.executable, "-m", module, *arguments)
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ class LlamaCpp:
     threads: int
 
     def run(self, program: str, *arguments: object) -> str:
-        return _output(self.root / "build/bin" / program, *arguments)
+        return run_quietly(self.root / "build/bin" / program, *arguments)
 
     def file(self, kind: str) -> Path:
         """`kind` is a type such as Q4_K_M, or two such as Q4_1+Q4_1, where the second is the table's."""
@@ -30,7 +30,9 @@ class LlamaCpp:
             return file
         if kind == "F32":
             folder = self.source.definition.checkpoint.folder
-            _output(sys.executable, self.root / "convert_hf_to_gguf.py", folder, "--outtype", "f32", "--outfile", file)
+            run_quietly(
+                sys.executable, self.root / "convert_hf_to_gguf.py", folder, "--outtype", "f32", "--outfile", file
+            )
         else:
             options = ["--imatrix", self._importance(), *["--token-embedding-type", table] * bool(table)]
             self.run("llama-quantize", *options, self.file("F32"), file, layers, self.threads)
@@ -55,8 +57,9 @@ class LlamaCpp:
         return file
 
 
-def _output(*command: object) -> str:
+def run_quietly(*command: object) -> str:
+    """Returns its output, and shows its log only if it fails."""
     done = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        sys.exit(done.stderr.decode(errors="replace")[-2000:])
+        sys.exit(done.stderr.decode(errors="replace"))
     return done.stdout.decode(errors="replace")

@@ -6,13 +6,13 @@ The questions are model-written: each of 10 forms on each of 20 topics. The floa
 """
 
 import argparse
-import subprocess
 from itertools import batched
 from pathlib import Path
 
 import torch
 import transformers
 
+from benchmarks.llama_files import run_quietly
 from export.build import model_bytes
 from runtime import Model
 
@@ -47,9 +47,7 @@ def float_replies(checkpoint: str, prompts: list[str]) -> list[str]:
 
 def llama_cpp_reply(program: str, file: Path, prompt: str, threads: int) -> str:
     options = f"-n {TOKENS} -c 256 -t {threads} --temp 0 -no-cnv --no-display-prompt --no-escape --no-warmup"
-    command = [program, "-m", file, "-p", prompt, *options.split()]
-    printed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
-    return printed.decode(errors="replace").partition(" [end of text]")[0]
+    return run_quietly(program, "-m", file, "-p", prompt, *options.split()).partition(" [end of text]")[0]
 
 
 def main() -> None:

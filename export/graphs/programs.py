@@ -118,7 +118,7 @@ def _finish(graph: onnx.ModelProto, target: Target, file: str) -> onnx.ModelProt
 
 
 def _write(file: Path, graph: bytes, target: Target) -> str:
-    """A GPU has dozens of graphs, which shrink to a seventh. The CPU's refer to the weights by their own place."""
+    """A GPU has dozens of graphs, which shrink to a fifth. The CPU's must be files, to find the weights beside."""
     if target.weights_as_inputs:
         file, graph = file.with_suffix(".onnx.gz"), gzip.compress(graph, 6, mtime=0)
     file.write_bytes(graph)

@@ -201,9 +201,9 @@ def _fused_scan(t: Tracer, q: Tensor, *others: Any) -> Any:
     return kernels.scan(t, q, *others) if q.shape[2] <= LARGEST_SCAN_HEAD else NotImplemented
 
 
-def _fused_gates(t: Tracer, ab: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+def _fused_gates(t: Tracer, ab: Tensor, bias: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
     a, b = ab.float()[None].chunk(2, 2)
-    g, beta = t.emit("com.microsoft::LinearAttentionGate", a, torch.zeros(len(rate)), rate.flatten(), b, like=[a, b])
+    g, beta = t.emit("com.microsoft::LinearAttentionGate", a, bias.flatten(), rate.flatten(), b, like=[a, b])
     return g.view(len(ab), -1, 1), beta.view(len(ab), -1, 1)
 
 

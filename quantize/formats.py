@@ -1,7 +1,7 @@
 """Block formats, and matrices held in them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import torch
@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantize.errors import QuantizationError
+
+FINE, ORDER = "fine", "order"
+"""The keys of a matrix's fine rows, and of each row's place among the others followed by those."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Format:
     bits: Literal[2, 4, 8]
     block: Literal[16, 32, 64, 128, 256]
     zeros: bool
+    fine_rows: tuple[int, ...] = field(default=(), repr=False)
+    """These rows are stored apart, at 8 bits."""
 
     @property
     def top(self) -> int:
@@ -29,6 +34,10 @@ class Format:
         """The zero point of a format that stores none."""
         return 2 ** (self.bits - 1)
 
+    def fine(self, columns: int) -> Format:
+        """That of the fine rows."""
+        return Format(8, 32 if columns % 64 else 64, zeros=False)
+
     def blocks(self, columns: int) -> int:
         return math.ceil(columns / self.block)
 
@@ -39,6 +48,9 @@ class Format:
 
     def fields(self, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """The type and shape of each tensor of `QuantizedMatrix.pack`."""
+        if count := len(self.fine_rows):
+            fine = {f"{FINE}.{key}": each for key, each in self.fine(columns).fields(count, columns).items()}
+            return replace(self, fine_rows=()).fields(rows - count, columns) | fine | {ORDER: (torch.int32, (rows,))}
         blocks = self.blocks(columns)
         fields: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
             "codes": (torch.uint8, (rows, blocks, self.block * self.bits // 8)),
@@ -64,6 +76,8 @@ class QuantizedMatrix:
     """float16 (rows, blocks)."""
     zeros: Tensor
     """uint8 (rows, blocks)."""
+    fine: QuantizedMatrix | None = None
+    """The format's fine rows, which replace those above."""
 
     def __post_init__(self) -> None:
         if not self.scales.isfinite().all():
@@ -83,14 +97,28 @@ class QuantizedMatrix:
     def dequantize(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """Returns float32 (rows, columns)."""
         values = self.codes[rows].float().sub_(self.zeros[rows, :, None]).mul_(self.scales[rows, :, None])
-        return values.flatten(1)[:, : self.columns]
+        values = values.flatten(1)[:, : self.columns]
+        if self.fine:
+            places = self._order()[rows] - (len(self.codes) - len(self.fine.codes))
+            values[places >= 0] = self.fine.dequantize(places[places >= 0])
+        return values
 
     def pack(self) -> dict[str, Tensor]:
         """The tensors that `MatMulNBits` reads."""
         packed = {"codes": _pack(self.codes, self.format.bits), "scales": self.scales}
         if self.format.zeros:
             packed["zeros"] = _pack(self.zeros, self.format.bits)
-        return packed
+        if not self.fine:
+            return packed
+        order = self._order()
+        coarse = order < len(order) - len(self.fine.codes)
+        fine = {f"{FINE}.{key}": each for key, each in self.fine.pack().items()}
+        return {key: each[coarse] for key, each in packed.items()} | fine | {ORDER: order.int()}
+
+    def _order(self) -> Tensor:
+        ranks = torch.zeros(len(self.codes), dtype=torch.long)
+        ranks[list(self.format.fine_rows)] = 1 + torch.arange(len(self.format.fine_rows))
+        return ranks.argsort(stable=True).argsort().to(self.codes.device)
 
     @classmethod
     def unpack(cls, form: Format, columns: int, packed: dict[str, Tensor]) -> Self:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -56,8 +56,15 @@ def relative_error(weight: Tensor, matrix: QuantizedMatrix, moments: Moments | N
 def round_layer(layer: nn.Module, formats: Mapping[str, Format]) -> Iterator[Result]:
     """Rounds each matrix to the nearest points. The layer is left as it is."""
     for name, linear in quantized_linears(layer).items():
-        matrix = round_to_nearest(linear.weight, formats[name])
+        matrix = _refined(round_to_nearest(linear.weight, formats[name]), linear.weight)
         yield Result(name, matrix, relative_error(linear.weight, matrix))
+
+
+def _refined(matrix: QuantizedMatrix, weight: Tensor) -> QuantizedMatrix:
+    """With the fine rows of its format, if that has any."""
+    if not (rows := list(matrix.format.fine_rows)):
+        return matrix
+    return replace(matrix, fine=round_to_nearest(weight[rows], matrix.format.fine(matrix.columns)))
 
 
 class LayerCalibration:
@@ -103,7 +110,7 @@ class LayerCalibration:
             if linear is but:
                 self.moments[self.leaders[linear]] = moments[linear]
                 continue
-            matrix = ErrorFeedback(moments[linear], formats[name]).quantize(linear.weight)
+            matrix = _refined(ErrorFeedback(moments[linear], formats[name]).quantize(linear.weight), linear.weight)
             error = relative_error(linear.weight, matrix, moments.pop(linear))
             linear.weight.copy_(matrix.dequantize())
             yield Result(name, matrix, error)

@@ -6,6 +6,7 @@ the log-likelihood of tokens drawn from the model itself. One backward pass ther
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ from quantize.moments import Moments
 from quantize.rounding import round_to_nearest
 
 Costs = dict[Format, float]
+COARSE = Format(4, 32, zeros=True), Format(4, 64, zeros=True)
+FINE_SHARES, FINE_RUN = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4), 16
+"""The shares of a matrix's rows that may be fine, rounded to a multiple that suits the kernels."""
 
 
 class Sensitivity:
@@ -55,6 +59,18 @@ class Sensitivity:
             costs = {form: cost * share for form, cost in costs.items()}
         return costs
 
+    def costs_with_fine_rows(self, weight: Tensor, costs: Costs) -> Costs:
+        """For the formats that can have fine rows, the KL with several numbers of the most sensitive."""
+        shares, ranked = (self.row_weights * weight.square().mean(1)).sort(descending=True, stable=True)
+        left, rows = 1 - shares.cpu().cumsum(0) / shares.sum().clamp(min=1e-30).cpu(), tuple(ranked.tolist())
+        counts = sorted({round(len(rows) * share / FINE_RUN) * FINE_RUN for share in FINE_SHARES} - {0})
+        return {
+            replace(form, fine_rows=rows[:count]): cost * left[count - 1].item()
+            for form, cost in costs.items()
+            for count in counts
+            if form in COARSE and count < len(rows)
+        }
+
 
 def lookup_costs(rows: Tensor, gradient: Tensor, formats: Sequence[Format]) -> Costs:
     """The KL of each format in an embedding, from the rows looked up and their gradients, both (tokens, hidden)."""
@@ -88,7 +104,8 @@ def layer_costs(
             x = x.detach().requires_grad_()
             output = forward(x)
             gradient.copy_(torch.autograd.grad(output, x, gradient.to(output.device))[0])
-    return {
-        name: found[linear].costs(linear.weight[found[linear].rows()], formats[name], calibrated)
-        for name, linear in linears.items()
-    }
+    priced = {}
+    for name, linear in linears.items():
+        costs = found[linear].costs(linear.weight[found[linear].rows()], formats[name], calibrated)
+        priced[name] = costs | found[linear].costs_with_fine_rows(linear.weight, costs)
+    return priced

@@ -13,7 +13,7 @@ from export.pipeline.layout import slabs
 from export.pipeline.progress import progress
 from export.pipeline.settings import WINDOW
 from export.step import Step
-from quantize.formats import Format, QuantizedMatrix
+from quantize.formats import FINE, ORDER, Format, QuantizedMatrix
 from quantize.products import FastLinears, linear
 from runtime.bundle import Bundle
 from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
@@ -105,6 +105,8 @@ class StoredModel(FloatModel):
         }
         form = Format(matrix.bits, matrix.block, "zeros" in packed)
         values = QuantizedMatrix.unpack(form, columns, packed).dequantize()
+        if f"{name}.{FINE}" in manifest.matrices:  # only a layer's matrices have fine rows, and those are read whole
+            values = torch.cat([values, self._read(f"{name}.{FINE}", columns)])[field(f"{name}.{ORDER}")]
         if name == OUTPUT and ANCHORS in manifest.matrices:
             values += self._read(ANCHORS, columns, field(PLACES))
         return values

@@ -33,18 +33,18 @@ class Planner:
         self.model = FloatModel(source.definition, device)
         self.choices = {name: choices(columns) for name, (_, columns) in shapes.matrices.items()}
         self.choices |= {name: [form] for name, form in shapes.fixed.items()}
-        self.sizes = {
+        sizes = {
             name: {form: form.nbytes(*shapes.matrices[name]) for form in forms} for name, forms in self.choices.items()
         }
         self.uniform = (
             {} if settings.quant == "none" else dict.fromkeys(shapes.matrices, settings.block_format) | shapes.fixed
         )
-        self.smallest = {name: min(sizes, key=sizes.__getitem__) for name, sizes in self.sizes.items()}
+        self.smallest = {name: min(own, key=own.__getitem__) for name, own in sizes.items()}
         self.nbytes = Layout.of(shapes, self.uniform).nbytes
         """About what the bundle will take."""
         if settings.max_size is not None:
             self._require(Layout.of(shapes, self.smallest).nbytes, "its weights alone take")
-            largest = {name: max(sizes, key=sizes.__getitem__) for name, sizes in self.sizes.items()}
+            largest = {name: max(own, key=own.__getitem__) for name, own in sizes.items()}
             self.nbytes = min(settings.max_size, Layout.of(shapes, largest).nbytes)
 
     def formats(self, tokens: Tensor, workspace: Workspace) -> dict[str, Format]:
@@ -57,8 +57,9 @@ class Planner:
             costs = self._costs(tokens[:: max(1, len(tokens) // SENSITIVITY_WINDOWS)][:SENSITIVITY_WINDOWS], workspace)
         except QuantizationError as error:
             raise DeltaportError(f"cannot measure the model's sensitivity: {error}") from None
+        sizes = {name: {form: form.nbytes(*self.shapes.matrices[name]) for form in costs[name]} for name in costs}
         while limit - overhead >= self._payload(self.smallest):  # the graphs' size depends a little on the formats
-            formats = allocate(self.sizes, costs, limit - overhead)
+            formats = allocate(sizes, costs, limit - overhead)
             needed = self._overhead(formats, workspace)
             if needed + self._payload(formats) <= limit:
                 return formats
@@ -73,7 +74,7 @@ class Planner:
             )
 
     def _payload(self, formats: Formats) -> int:
-        return sum(self.sizes[name][form] for name, form in formats.items())
+        return sum(form.nbytes(*self.shapes.matrices[name]) for name, form in formats.items())
 
     def _overhead(self, formats: Formats, workspace: Workspace) -> int:
         """The bytes of the graphs, the float tensors and the alignment."""

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.graphs.tracer import Packed, Spec, Tracer, lowers
+from quantize.formats import FINE, ORDER
 from runtime.bundle.weights import WIDENED
 
 _FEW_ROWS = 128
@@ -16,10 +17,12 @@ _FEW_ROWS = 128
 def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, columns = weight.shape
     flat = x.reshape(-1, columns)
-    if t.target.slab and rows * columns > t.target.slab and id(weight) in t.origins:
+    if (packed := t.packed(weight)) and len(packed.scales) < rows:
+        y = _with_fine_rows(t, flat, weight, len(packed.scales))
+    elif t.target.slab and rows * columns > t.target.slab and id(weight) in t.origins:
         pairs = math.ceil(rows * columns / t.target.slab / 2)  # so that the halves of a gated MLP come apart for free
         y = in_slabs(t, flat, weight, math.ceil(rows / 2 / pairs))
-    elif packed := t.packed(weight):
+    elif packed:
         y = packed_product(t, flat, packed)
     elif len(flat) == 1 and rows <= _FEW_ROWS:  # as a batch of dot products, with the bias: one dispatch, not three
         y, bias = flat.float() @ weight[..., None], None if bias is None else bias.view(rows, 1, 1)
@@ -27,6 +30,15 @@ def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
         y = t.emit("Gemm", flat.float(), weight, like=Spec((len(flat), rows), torch.float32), transB=1)
     y = y if bias is None else y + bias
     return y.reshape(*x.shape[:-1], rows)
+
+
+def _with_fine_rows(t: Tracer, x: Tensor, weight: Tensor, coarse: int) -> Tensor:
+    """Two products, whose results are put back in order."""
+    (rows, columns), (name, _) = weight.shape, t.origins[id(weight)]
+    counts = {name: coarse, f"{name}.{FINE}": rows - coarse}
+    parts = [F.linear(x, t.bind(torch.empty(count, columns, device="meta"), each)) for each, count in counts.items()]
+    order = t.bind(torch.empty(rows, dtype=torch.int32, device="meta"), f"{name}.{ORDER}")
+    return torch.cat(parts, 1).index_select(1, order)
 
 
 def in_slabs(t: Tracer, x: Tensor, weight: Tensor, step: int) -> Tensor:

@@ -1,6 +1,8 @@
 """Times a device's calls, once: how wide they may be, and what guessing costs. No later choice reads a clock."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -20,6 +22,8 @@ from runtime.providers.errors import DeviceOverloaded, device_errors
 
 LONGEST_CALL = 0.6
 """In seconds, from an empty state. It leaves room for attention to slow a call down threefold."""
+LONGEST_TRY = 1.5
+"""Of a first call at its very slowest. Windows resets a GPU after 2 s."""
 SHORT_PROMPT = 64
 """The one width for prompts that is used beside the widest. On DirectML each costs a compilation, and its memory."""
 _GUESSES = 11
@@ -43,27 +47,35 @@ class Costs(Record):
 def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
     """The widths to use, with the seconds that a call of each takes.
 
-    A call's time grows at most in proportion to its width. So each step goes to the widest that is sure to be short.
-    A width that the memory has no room for ends the search.
+    Each step goes to the widest that promises to be short. One that is not, or that the memory has no room for, rules
+    out all wider ones.
     """
     widths = runner.program.widths
     widest = min((width for width in widths if width >= VERIFY_WIDTH), default=widths[-1])
     seconds = {width: time_call(runner, sequence, width) for width in widths if width <= widest}
-    while safe := [width for width in widths if width > widest and seconds[widest] * width / widest <= LONGEST_CALL]:
+    while safe := [width for width in widths if width > widest and _promising(seconds, width)]:
         wider = SHORT_PROMPT if SHORT_PROMPT in safe else safe[-1]
         if widest > VERIFY_WIDTH:
             sequence.unbind(widest)  # its scratch memory is better spent on the wider call
-        try:
-            with device_errors():
-                time = time_call(runner, sequence, wider)
-        except DeviceOverloaded:
+        time = math.inf
+        with suppress(DeviceOverloaded), device_errors():
+            time = time_call(runner, sequence, wider)
+        if time > LONGEST_CALL:
             sequence.unbind(wider)
-            break
+            widths = tuple(width for width in widths if width < wider)
+            continue
         seconds = {width: time for width, time in seconds.items() if width <= SHORT_PROMPT} | {wider: time}
         widest = wider
     for width in (width for width in seconds if width < VERIFY_WIDTH):  # at first the driver was busy with the upload
         seconds[width] = min(seconds[width], time_call(runner, sequence, width))
     return seconds
+
+
+def _promising(seconds: dict[int, float], width: int) -> bool:
+    """A call's time most likely follows the line through the two widest so far. At worst it grows in proportion."""
+    *_, (before, earlier), (last, time) = [(0, 0.0), *seconds.items()]
+    likely = time + max(0, time - earlier) / (last - before) * (width - last)
+    return likely <= LONGEST_CALL and time * width / last <= LONGEST_TRY
 
 
 def time_call(runner: Runner, sequence: Sequence, width: int) -> float:

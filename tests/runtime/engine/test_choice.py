@@ -144,6 +144,7 @@ def runner(random_bundle):
     ("overhead", "per_token", "widths"),
     [
         (0.07, 0.0004, [1, 16, 64, 512]),
+        (0.15, 0.0007, [1, 16, 64, 512]),
         (0.1, 0.002, [1, 16, 64, 128]),
         (0.02, 0.006, [1, 16, 64]),
         (0.4, 0.02, [1, 16]),
@@ -154,6 +155,13 @@ def test_calls_are_as_wide_as_half_a_second_allows(runner, monkeypatch, overhead
     monkeypatch.setattr(pace, "time_call", lambda *a: tried.append(overhead + per_token * a[-1]) or tried[-1])
     assert list(pace.measure(runner, runner.start(2))) == widths
     assert max(tried[2:-1], default=0) <= pace.LONGEST_CALL
+
+
+def test_a_gpu_that_hides_its_arithmetic_in_narrow_calls_is_never_reset(runner, monkeypatch):
+    tried = []
+    monkeypatch.setattr(pace, "time_call", lambda *a: tried.append(max(0.18, 0.0028 * a[-1])) or tried[-1])
+    assert list(pace.measure(runner, runner.start(2))) == [1, 16, 64, 128]
+    assert max(tried) < 1.5
 
 
 def test_a_width_that_does_not_fit_the_memory_is_left_out(runner, monkeypatch):

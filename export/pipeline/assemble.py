@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import torch
 from pydantic import JsonValue
 from torch import Tensor
@@ -41,6 +42,8 @@ CHECK_WINDOW, REPLY_TOKENS = 256, 32
 LARGEST_LOADED, LOADABLE_SHARE = 3 * 10**9, 0.4
 """A bundle above these bytes, or this share of the memory, is checked a layer at a time in PyTorch. The runtime needs
 about twice a bundle's size, and a build's memory must not grow with the model's depth."""
+LARGEST_SCORED = 3 * 10**8
+"""A larger bundle is loaded only for its sample reply. All its logits would take half a gigabyte more."""
 
 
 class Check(Record):
@@ -93,8 +96,11 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
     if settings.check:
         # A build without calibration is meant to be quick, and so is its check.
         windows = source.windows(built_in_held_out(), CHECK_WINDOW, 4 if settings.reads_text else 1, least=2)
-        loadable = checked and layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * memory_limit()[0])
-        check = _check(source, windows, FloatModel(definition, device), bundle if loadable else stored)
+        loadable = bool(checked) and layout.nbytes <= min(LARGEST_LOADED, LOADABLE_SHARE * memory_limit()[0])
+        scored = bundle if loadable and layout.nbytes <= LARGEST_SCORED else stored
+        scores = _score(source, windows, FloatModel(definition, device), scored)
+        prompt = QUESTION if source.chat.has_template else OPENING
+        check = Check(scores=scores, prompt=prompt, reply=_reply(source, bundle, prompt) if loadable else None)
         write(manifest.model_copy(update={"build": report | {"check": check.model_dump()}}))
     gc.collect()  # Windows renames no folder in which a file is still mapped
     workspace.publish()
@@ -133,33 +139,42 @@ def _logits(model: StoredModel, tokens: list[int], positions: list[int]) -> np.n
     return model.logits(states[positions]).cpu().numpy()
 
 
-def _check(source: Source, windows: Tensor, reference: FloatModel, built: Bundle | StoredModel) -> Check:
+def _score(source: Source, windows: Tensor, reference: FloatModel, built: Bundle | StoredModel) -> Scores:
     first = windows.shape[1] // 2
     expected = [states[first:] for states in reference.last_states(list(windows), "Checking")]
-    return_freed_memory()  # the runtime allocates in other threads, which cannot reuse it
-    prompt, reply = QUESTION if source.chat.has_template else OPENING, None
-    if isinstance(built, Bundle) and not built.manifest.programs:
-        session = cpu_session((built.folder / GRAPH).read_bytes(), built.folder)
-        found = (streamed_rows([Reader(session).read(tokens.numpy())], first) for tokens in windows)
-        reply = _decoder_reply(Reader(session), source.chat, prompt)
-    elif isinstance(built, Bundle):
-        model = Model.load(built.folder, "cpu", context=windows.shape[1], speculate=False)
-        found = (streamed_rows(model.stream_logits(tokens.tolist()), first) for tokens in windows)
-        reply = _reply(model, prompt)
-    else:
+    if isinstance(built, StoredModel):
         found = (
             logit_rows(built, states[first:]) for states in built.last_states(list(windows), "Checking the weights")
         )
+    elif built.manifest.programs:
+        model = _load(built)
+        found = (streamed_rows(model.stream_logits(tokens.tolist()), first) for tokens in windows)
+    else:
+        session = _decoder_session(built)
+        found = (streamed_rows([Reader(session).read(tokens.numpy())], first) for tokens in windows)
     positions = [
         compare(logit_rows(reference, states), logits, tokens[first + 1 :], source.chat.vocabulary)
         for tokens, states, logits in zip(windows, expected, found, strict=True)
     ]
     if not torch.cat(positions).isfinite().all():
         raise DeltaportError("the built model computes NaN or infinite logits")
-    return Check(scores=Scores.of(torch.cat(positions)), prompt=prompt, reply=reply)
+    return Scores.of(torch.cat(positions))
 
 
-def _reply(model: Model, prompt: str) -> str:
+def _load(bundle: Bundle) -> Model:
+    return_freed_memory()  # the runtime allocates in other threads, which cannot reuse it
+    context = min(CHECK_WINDOW, bundle.manifest.max_context or CHECK_WINDOW)
+    return Model.load(bundle.folder, "cpu", context=context, speculate=False)
+
+
+def _decoder_session(bundle: Bundle) -> ort.InferenceSession:
+    return cpu_session((bundle.folder / GRAPH).read_bytes(), bundle.folder)
+
+
+def _reply(source: Source, bundle: Bundle, prompt: str) -> str:
+    if not bundle.manifest.programs:
+        return _decoder_reply(Reader(_decoder_session(bundle)), source.chat, prompt)
+    model = _load(bundle)
     if model.tokenizer.template is None:
         pieces = model.complete(prompt, REPLY_TOKENS, temperature=0)
     else:

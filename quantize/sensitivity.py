@@ -18,7 +18,7 @@ from quantize.moments import Moments
 from quantize.rounding import round_to_nearest
 
 Costs = dict[Format, float]
-COARSE = Format(4, 32, zeros=True), Format(4, 64, zeros=True)
+COARSE = {Format(4, block, zeros=True) for block in (16, 32, 64)}
 FINE_SHARES, FINE_RUN = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4), 16
 """The shares of a matrix's rows that may be fine, rounded to a multiple that suits the kernels."""
 

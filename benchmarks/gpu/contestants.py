@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.peers import BASELINES, PROMPT, REPLY, best_speed, time_deltaport, time_genai, time_llama_cpp
 
 GENAI, LLAMA_CPP = "genai", "llama.cpp"
-GENAI_SETTINGS = (["validationMode=disabled"], ["validationMode=disabled", "maxNumPendingDispatches=64"])
+GENAI_SETTINGS = [["validationMode=disabled", f"maxNumPendingDispatches={count}"] for count in (16, 64, 128)]
 
 Timing = tuple[float, float, Any]
 """Tokens a second for prefill and for decoding, and all that the engine reported."""

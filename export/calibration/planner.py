@@ -1,4 +1,4 @@
-"""Chooses each matrix's format: the same for all, or by measured sensitivity within `--max-size`."""
+"""Chooses each matrix's format: the same for all, or by measured sensitivity within a size."""
 
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from quantize.sensitivity import Costs, Sensitivity, layer_costs, lookup_costs
 from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
 
-SENSITIVITY_WINDOWS = 8
+TRIALS = 8
 
 
 class Planner:
@@ -49,22 +49,40 @@ class Planner:
 
     def formats(self, tokens: Tensor, workspace: Workspace) -> dict[str, Format]:
         """`tokens` is the calibration text, (windows, length)."""
-        if (limit := self.settings.max_size) is None:
+        if not (windows := self.settings.priced_windows(len(tokens))):
             return self.uniform
         overhead = self._overhead(self.smallest, workspace)
         self._require(overhead + self._payload(self.smallest), "it takes")
+        limit = self.settings.max_size or self._overhead(self.uniform, workspace) + self._payload(self.uniform)
         try:
-            costs = self._costs(tokens[:: max(1, len(tokens) // SENSITIVITY_WINDOWS)][:SENSITIVITY_WINDOWS], workspace)
+            costs = self._costs(tokens[:: len(tokens) // windows][:windows], workspace)
         except QuantizationError as error:
             raise DeltaportError(f"cannot measure the model's sensitivity: {error}") from None
         sizes = {name: {form: form.nbytes(*self.shapes.matrices[name]) for form in costs[name]} for name in costs}
-        while limit - overhead >= self._payload(self.smallest):  # the graphs' size depends a little on the formats
-            formats = allocate(sizes, costs, limit - overhead)
-            needed = self._overhead(formats, workspace)
-            if needed + self._payload(formats) <= limit:
-                return formats
-            overhead = max(needed, overhead + 1)
-        return self.smallest
+        return self._fitted(sizes, costs, limit, overhead, workspace)
+
+    def _fitted(
+        self,
+        sizes: dict[str, dict[Format, int]],
+        costs: dict[str, Costs],
+        limit: int,
+        overhead: int,
+        workspace: Workspace,
+    ) -> dict[str, Format]:
+        """The graphs' size depends a little on the formats. So the bytes for the weights are found by trial."""
+        best, fits, fails = self.smallest, self._payload(self.smallest), limit - overhead + 1
+        budget = fails - 1
+        for _ in range(TRIALS):
+            formats = allocate(sizes, costs, budget)
+            spare = limit - self._overhead(formats, workspace) - self._payload(formats)
+            if spare < 0:
+                fails = self._payload(formats)
+                budget = max(fails + spare, (fits + fails) // 2)
+            else:
+                best, fits, budget = formats, budget, (budget + fails) // 2
+            if 0 <= spare < limit / 1000 or not fits < budget < fails:
+                break
+        return best
 
     def _require(self, nbytes: int, subject: str) -> None:
         if self.settings.max_size is not None and nbytes > self.settings.max_size:

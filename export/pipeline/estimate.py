@@ -10,7 +10,6 @@ from typing import Self
 import psutil
 import torch
 
-from export.calibration.planner import SENSITIVITY_WINDOWS
 from export.definition import Definition
 from export.pipeline.layout import Shapes, within
 from export.pipeline.progress import duration, size
@@ -46,7 +45,7 @@ class Estimate:
     ) -> Self:
         """`tokens` counts the calibration text, and `nbytes` the bundle."""
         work, memory, pricing = {}, 0, 0.0
-        priced = min(tokens, SENSITIVITY_WINDOWS * WINDOW) if settings.max_size else 0
+        priced = settings.priced_windows(math.ceil(tokens / WINDOW)) * WINDOW
         for part in definition.parts:
             names = [name for name in shapes.matrices if name.startswith(f"{part}.")]
             if part == "head":

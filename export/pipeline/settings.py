@@ -14,6 +14,7 @@ DEFAULT_BLOCK: Final = 32
 DEFAULT_ZEROS: Final = True
 WINDOW = 512
 """The length of a calibration or evaluation sequence, in tokens."""
+SENSITIVITY_WINDOWS = 8
 
 
 class Settings(Record):
@@ -32,6 +33,9 @@ class Settings(Record):
     calibration_tokens: int = Field(16384, ge=WINDOW, le=2**20, description="the most tokens to calibrate on")
     max_size: ByteSize | None = Field(
         None, description="choose each matrix's format for the best model within this size, such as 105MB or 15GiB"
+    )
+    thorough: bool = Field(
+        False, description="take longer for more accuracy at the same size, by choosing formats on all the text"
     )
     block: Literal[16, 32, 64, 128] = Field(DEFAULT_BLOCK, description="how many weights share a scale")
     zero_points: bool = Field(DEFAULT_ZEROS, description="store a zero point for each block")
@@ -52,10 +56,11 @@ class Settings(Record):
 
     @model_validator(mode="after")
     def _refuse_idle_options(self) -> Self:
-        if self.max_size is not None and self.quant == "none":
-            raise ValueError("--max-size cannot be met without quantizing. Use it with --quant awq or rtn")
-        if self.max_size is not None and self.block_format != Format(4, DEFAULT_BLOCK, DEFAULT_ZEROS):
-            raise ValueError("--max-size chooses blocks and zero points itself. Leave out either it or them")
+        option = "--thorough" if self.max_size is None else "--max-size"
+        if self.chooses_formats and self.quant == "none":
+            raise ValueError(f"{option} cannot be met without quantizing. Use it with --quant awq or rtn")
+        if self.chooses_formats and self.block_format != Format(4, DEFAULT_BLOCK, DEFAULT_ZEROS):
+            raise ValueError(f"{option} chooses blocks and zero points itself. Leave out either it or them")
         if self.calibration is not None and not self.reads_text:
             raise ValueError(f"--quant {self.quant} has no use for --calibration")
         if self.format == "genai" and self.draft:
@@ -70,7 +75,15 @@ class Settings(Record):
 
     @property
     def reads_text(self) -> bool:
-        return self.quant == "awq" or self.max_size is not None
+        return self.quant == "awq" or self.chooses_formats
+
+    @property
+    def chooses_formats(self) -> bool:
+        return self.max_size is not None or self.thorough
+
+    def priced_windows(self, windows: int) -> int:
+        """How many of the text's windows sensitivity is measured on."""
+        return windows if self.thorough else min(windows, SENSITIVITY_WINDOWS) * self.chooses_formats
 
 
 def pick_device(name: str) -> torch.device:

@@ -119,6 +119,8 @@ def _describe(settings: Settings, tokens: Tensor, device: torch.device) -> dict[
         described["format"] = settings.format
     if settings.quant != "none":
         described |= settings.model_dump(include={"max_size"} if settings.max_size else {"block", "zero_points"})
+    if settings.thorough:
+        described["thorough"] = True
     if settings.reads_text:
         described["device"] = device.type
         described["calibration"] = {

@@ -6,6 +6,7 @@ from export.build import build
 from export.graphs.experts import gathered
 from runtime.engine import selftest, sequence
 from runtime.generation.sampling import Sampling
+from tests import fine_rows
 from tests.checkpoints import mean_kl
 from tests.families import BYTES, FAMILIES, checkpoint_of, reuse_divergence, train_bytes
 from tests.gpus import PROGRAMS
@@ -55,3 +56,9 @@ def test_the_byte_level_sample_generates(tmp_path, best):
     assert divergence_from_the_cpu(decoder, bundle) < 2e-3
     expected = open_program(bundle, "cpu-plain").generate(prompt, greedy, 12)
     assert list(decoder.generate(prompt, greedy, 12)) == list(expected)
+
+
+def test_matrices_with_fine_rows_match_pytorch(random_checkpoint, best, tmp_path, monkeypatch):
+    bundle, expected = fine_rows.build_with_fine_rows(random_checkpoint, tmp_path / "bundle", monkeypatch, quant="rtn")
+    found = logits_in_calls(open_program(bundle.folder, best, 64, widest=16), fine_rows.TOKENS, fine_rows.CALLS)
+    assert mean_kl(expected, found) < 2e-3

@@ -182,6 +182,8 @@ def test_sensitivity_predicts_the_divergence_that_rounding_causes():
     for name, by_form in costs.items():
         for form, predicted in by_form.items():
             rounded = copy.deepcopy(model).double()
-            rounded.get_parameter(name).copy_(round_to_nearest(model.get_parameter(name), form).dequantize())
+            results = round_layer(model, dict.fromkeys(costs, FORM) | {name: form})
+            matrices = {result.name: result.matrix for result in results}
+            rounded.get_parameter(name).copy_(matrices[name].dequantize())
             p, q = ((4 * each.double()(x.double())).log_softmax(-1) for each in (copy.deepcopy(model), rounded))
             assert predicted == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.2)

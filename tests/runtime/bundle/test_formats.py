@@ -17,8 +17,8 @@ PROGRAMS = [(1, "dml"), (1, "dml-plain"), (1, "cpu-fused"), (1, "cpu"), (1, "cpu
 PROGRAMS += [(2, name) for _, name in PROGRAMS] + [(2, "webgpu-fused"), (2, "webgpu")]
 PROGRAMS += [("2-sealed", name) for name in ("webgpu-fused", "webgpu", "webgpu-plain", "cpu")]
 """The first sample of format 2 lacks what is optional: the manifest's own digest, and the port `seen`."""
-PROGRAMS += [("2-deep", "webgpu"), *(("2-anchors", name) for name in ("dml", "webgpu", "cpu"))]
-PROGRAMS += [("2-packed", "dml"), ("2-packed", "webgpu")]
+PROGRAMS += [(version, name) for version in ("2-anchors", "2-fine") for name in ("dml", "webgpu", "cpu")]
+PROGRAMS += [("2-deep", "webgpu"), ("2-packed", "dml"), ("2-packed", "webgpu")]
 
 
 @pytest.fixture(params=[1, 2])

@@ -51,8 +51,7 @@ class GatedDeltaNet(Branch):
         self.dk = (qkv.out_features - z.out_features) // (2 * key_heads)
         self.project, self.conv = merge(qkv, z), conv
         # An error in the decay compounds along the sequence, and these rows are few: they stay in float.
-        self.gates = merge(linear(a.weight, storage="float"), b)
-        self.dt_bias, self.rate = parameter(dt_bias[:, None]), parameter(-a_log.exp()[:, None])
+        self.gates, self.rate = merge(linear(a.weight, dt_bias, "float"), b), parameter(-a_log.exp()[:, None])
         self.norm, self.out = _output_norm(norm, self.heads, self.dk), out
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
@@ -60,7 +59,8 @@ class GatedDeltaNet(Branch):
         qkv, z = self.project(x).split([2 * keys + values, values], 1)
         qk, v = self.conv(qkv, step, [2 * keys, values])
         q, k = _unit_heads(qk, self.dk).chunk(2, 1)
-        rows = q, k, v.unflatten(1, (-1, self.dv)), *ops.delta_gates(self.gates(x), self.dt_bias, self.rate)
+        g, beta = ops.delta_gates(x, self.gates.weight, self.gates.bias, self.rate)
+        rows = q, k, v.unflatten(1, (-1, self.dv)), g, beta
         output = step.recur(self, "state", (self.heads, self.dk, self.dv), partial(ops.scan, delta=True), *rows)
         return self.out(ops.gated_norm(output, z, self.norm.weight, self.norm.eps))
 

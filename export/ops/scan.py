@@ -46,10 +46,10 @@ def scan(
 
 
 @custom_op
-def delta_gates(ab: Tensor, bias: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-    """Gated DeltaNet's g and beta, from their logits side by side (tokens, 2 * heads). The others are (heads, 1)."""
-    a, b = ab[..., None].chunk(2, 1)
-    return F.softplus(a + bias) * rate, b.sigmoid()
+def delta_gates(x: Tensor, weight: Tensor, bias: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+    """Gated DeltaNet's g and beta. Each has half the rows of `weight` and `bias`, and beta's bias must be zero."""
+    a, b = F.linear(x, weight, bias)[..., None].chunk(2, 1)
+    return F.softplus(a) * rate, b.sigmoid()
 
 
 def _scan_token(*token: Tensor, state: Tensor, delta: bool) -> tuple[Tensor, Tensor]:

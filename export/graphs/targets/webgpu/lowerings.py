@@ -201,10 +201,11 @@ def _fused_scan(t: Tracer, q: Tensor, *others: Any) -> Any:
     return kernels.scan(t, q, *others) if q.shape[2] <= LARGEST_SCAN_HEAD else NotImplemented
 
 
-def _fused_gates(t: Tracer, ab: Tensor, bias: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-    a, b = ab.float()[None].chunk(2, 2)
-    g, beta = t.emit("com.microsoft::LinearAttentionGate", a, bias.flatten(), rate.flatten(), b, like=[a, b])
-    return g.view(len(ab), -1, 1), beta.view(len(ab), -1, 1)
+def _fused_gates(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = F.linear(x, weight).float()[None].chunk(2, 2)
+    half = t.bind(torch.empty(len(rate), device="meta"), t.origins[id(bias)][0], 0)
+    g, beta = t.emit("com.microsoft::LinearAttentionGate", a, half, rate.flatten(), b, like=[a, b])
+    return g.view(len(x), -1, 1), beta.view(len(x), -1, 1)
 
 
 def _fused_rms_norm(t: Tracer, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -34,6 +34,7 @@ from runtime import Model
 GENAI_ALGORITHMS = ["default", "k_quant", "k_quant_last"]
 STYLES = {
     "deltaport --max-size": "C0o-",
+    "deltaport --thorough": "C5P",
     "deltaport awq": "C1D",
     "deltaport rtn": "C2s",
     "genai": "C3^",
@@ -141,13 +142,14 @@ def plot(rows: list[Row], file: Path) -> None:
         series: dict[str, list[Row]] = {}
         for row in sorted(rows, key=lambda row: row.megabytes):
             if (row.model, row.text) == (model, text):
-                kind = "rtn" if "rtn" in row.options else "--max-size" if "max-size" in row.options else "awq"
+                kind = next((kind for kind in ("rtn", "--thorough", "--max-size") if kind in row.options), "awq")
                 series.setdefault(f"deltaport {kind}" if row.tool == "deltaport" else row.tool, []).append(row)
         for label, points in sorted(series.items()):
             panel.plot([row.megabytes for row in points], [row.kl for row in points], STYLES[label], label=label)
         panel.set(title=f"{model} on {text}", xlabel="MB", ylabel="KL divergence", ylim=0)
         panel.grid(alpha=0.3)
-    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    lines = {line.get_label(): line for panel in panels[0] for line in panel.lines}
+    figure.legend(handles=lines.values(), loc="outside lower center", ncols=len(lines), frameon=False)
     figure.savefig(file, metadata={"Date": None, "Creator": None} if file.suffix == ".svg" else None)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, Self
 
 import torch
@@ -34,10 +35,6 @@ class Format:
         """The zero point of a format that stores none."""
         return 2 ** (self.bits - 1)
 
-    def fine(self, columns: int) -> Format:
-        """That of the fine rows."""
-        return Format(8, 32 if columns % 64 else 64, zeros=False)
-
     def blocks(self, columns: int) -> int:
         return math.ceil(columns / self.block)
 
@@ -49,7 +46,7 @@ class Format:
     def fields(self, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """The type and shape of each tensor of `QuantizedMatrix.pack`."""
         if count := len(self.fine_rows):
-            fine = {f"{FINE}.{key}": each for key, each in self.fine(columns).fields(count, columns).items()}
+            fine = {f"{FINE}.{key}": each for key, each in fine_format(columns).fields(count, columns).items()}
             return replace(self, fine_rows=()).fields(rows - count, columns) | fine | {ORDER: (torch.int32, (rows,))}
         blocks = self.blocks(columns)
         fields: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
@@ -62,6 +59,11 @@ class Format:
 
     def nbytes(self, rows: int, columns: int) -> int:
         return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.fields(rows, columns).values())
+
+
+def fine_format(columns: int) -> Format:
+    """That of a matrix's fine rows."""
+    return Format(8, 32 if columns % 64 else 64, zeros=False)
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class QuantizedMatrix:
         values = self.codes[rows].float().sub_(self.zeros[rows, :, None]).mul_(self.scales[rows, :, None])
         values = values.flatten(1)[:, : self.columns]
         if self.fine:
-            places = self._order()[rows] - (len(self.codes) - len(self.fine.codes))
+            places = self._order[rows] - (len(self.codes) - len(self.fine.codes))
             values[places >= 0] = self.fine.dequantize(places[places >= 0])
         return values
 
@@ -110,11 +112,12 @@ class QuantizedMatrix:
             packed["zeros"] = _pack(self.zeros, self.format.bits)
         if not self.fine:
             return packed
-        order = self._order()
+        order = self._order
         coarse = order < len(order) - len(self.fine.codes)
         fine = {f"{FINE}.{key}": each for key, each in self.fine.pack().items()}
         return {key: each[coarse] for key, each in packed.items()} | fine | {ORDER: order.int()}
 
+    @cached_property
     def _order(self) -> Tensor:
         ranks = torch.zeros(len(self.codes), dtype=torch.long)
         ranks[list(self.format.fine_rows)] = 1 + torch.arange(len(self.format.fine_rows))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantize.feedback import ErrorFeedback
-from quantize.formats import Format, QuantizedMatrix
+from quantize.formats import Format, QuantizedMatrix, fine_format
 from quantize.groups import ScaleGroup
 from quantize.moments import Moments
 from quantize.rounding import round_to_nearest, sample_rows
@@ -64,7 +64,7 @@ def _refined(matrix: QuantizedMatrix, weight: Tensor) -> QuantizedMatrix:
     """With the fine rows of its format, if that has any."""
     if not (rows := list(matrix.format.fine_rows)):
         return matrix
-    return replace(matrix, fine=round_to_nearest(weight[rows], matrix.format.fine(matrix.columns)))
+    return replace(matrix, fine=round_to_nearest(weight[rows], fine_format(matrix.columns)))
 
 
 class LayerCalibration:

@@ -9,7 +9,7 @@ import torch
 from export.calibration.experts import RoutedExperts
 from export.definition import Definition
 from quantize import anchors
-from quantize.formats import FINE, Format
+from quantize.formats import FINE, Format, fine_format
 from quantize.layer import quantized_linears
 from quantize.ternary import ternary_format, ternary_linears
 from runtime.bundle import ALIGNMENT, StoredMatrix, StoredTensor
@@ -84,7 +84,7 @@ class Layout:
                 record = {"dtype": str(dtype).removeprefix("torch."), "shape": field_shape}
                 tensors[key] = stored = StoredTensor.model_validate(record | {"offset": end + -end % ALIGNMENT})
                 end = stored.offset + stored.nbytes
-        fine = {f"{name}.{FINE}": form.fine(wanted[name][1]) for name, form in formats.items() if form.fine_rows}
+        fine = {f"{name}.{FINE}": fine_format(wanted[name][1]) for name, form in formats.items() if form.fine_rows}
         matrices = {
             name: StoredMatrix(bits=form.bits, block=form.block) for name, form in (fine | dict(formats)).items()
         }

@@ -83,7 +83,9 @@ class Settings(Record):
 
     def priced_windows(self, windows: int) -> int:
         """How many of the text's windows sensitivity is measured on."""
-        return windows if self.thorough else min(windows, SENSITIVITY_WINDOWS) * self.chooses_formats
+        if not self.chooses_formats:
+            return 0
+        return windows if self.thorough else min(windows, SENSITIVITY_WINDOWS)
 
 
 def pick_device(name: str) -> torch.device:

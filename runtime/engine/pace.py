@@ -72,10 +72,13 @@ def measure(runner: Runner, sequence: Sequence) -> dict[int, float]:
 
 
 def _promising(seconds: dict[int, float], width: int) -> bool:
-    """A call's time most likely follows the line through the two widest so far. At worst it grows in proportion."""
+    """A call's time most likely follows the line through the two widest so far. At worst it grows in proportion.
+
+    Narrow calls may use other kernels than prompts do, so a short prompt is tried whatever their line says.
+    """
     *_, (before, earlier), (last, time) = [(0, 0.0), *seconds.items()]
     likely = time + max(0, time - earlier) / (last - before) * (width - last)
-    return likely <= LONGEST_CALL and time * width / last <= LONGEST_TRY
+    return (likely <= LONGEST_CALL or width == SHORT_PROMPT) and time * width / last <= LONGEST_TRY
 
 
 def time_call(runner: Runner, sequence: Sequence, width: int) -> float:

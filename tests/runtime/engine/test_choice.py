@@ -164,6 +164,11 @@ def test_a_gpu_that_hides_its_arithmetic_in_narrow_calls_is_never_reset(runner, 
     assert max(tried) < 1.5
 
 
+def test_slow_narrow_calls_do_not_hide_a_quicker_kernel_for_prompts(runner, monkeypatch):
+    monkeypatch.setattr(pace, "time_call", lambda *a: 0.015 + a[-1] * (0.01 if a[-1] <= 16 else 0.001))
+    assert list(pace.measure(runner, runner.start(2))) == [1, 16, 64, 512]
+
+
 def test_a_width_that_does_not_fit_the_memory_is_left_out(runner, monkeypatch):
     def time_call(runner, sequence, width):
         if width > 256:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import onnx
+import onnx.parser
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from export.definition import Definition
 from export.genai import ports
 from export.graphs import lookahead
+from export.graphs.builder import OPSET
 from export.graphs.decoder import DecoderStep
 from export.graphs.lengths import TOKENS
 from export.graphs.matrices import in_slabs
@@ -22,7 +23,7 @@ from export.graphs.target import Key, Target
 from export.graphs.tracer import Tracer
 from runtime.bundle import StoredMatrix, StoredTensor
 from runtime.bundle.plan import plan_layout
-from runtime.bundle.ports import CANDIDATES, VERIFY_WIDTH, Next, Port, Signal, State, Tape
+from runtime.bundle.ports import CANDIDATES, VERIFY_WIDTH, Cache, Next, Port, Signal, State, Tape
 from runtime.bundle.weights import ANCHORS, OUTPUT, PLACES, embedding_name
 
 
@@ -40,6 +41,10 @@ class TracedModel:
     @property
     def states(self) -> dict[str, State]:
         return {name: port for name, port in self.ports.items() if isinstance(port, State)}
+
+    @property
+    def caches(self) -> list[Cache]:
+        return [port for port in self.ports.values() if isinstance(port, Cache)]
 
     def bodies(self, widest: int) -> Iterator[tuple[Key, onnx.ModelProto]]:
         """The target's graphs that read up to `widest` tokens, and those that commit them."""
@@ -104,6 +109,14 @@ class TracedModel:
         with self._tracing() as tracer:
             states = {name: tracer.input(name, state.shape) for name, state in self.states.items()}
         return tracer.builder.cut(self._next(tracer, states))
+
+    def resize(self) -> onnx.ModelProto:
+        """Copies the rows `sources` of any cache into a new one."""
+        dtype = "float16" if self.target.products == torch.float16 else "float"
+        return onnx.parser.parse_model(f"""
+            <ir_version: 8, opset_import: ["": {OPSET}]>
+            resize ({dtype}[1, heads, context, size] cache, int32[rows] sources)
+                => ({dtype}[1, heads, rows, size] result) {{ result = Gather<axis = 2>(cache, sources) }}""")
 
     def head(self, vocabulary: int) -> onnx.ModelProto:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""

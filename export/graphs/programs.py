@@ -102,6 +102,8 @@ def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.Mode
     if drafts:
         for width in target.widths if target.padded else [None]:
             yield ("draft", width), model.draft(width or TOKENS)
+    if model.caches and target.weights_as_inputs:
+        yield ("resize", None), model.resize()
     if model.states:
         yield ("reset", None), model.reset()
     if model.states and target.one_way_prompts:

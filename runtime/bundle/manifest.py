@@ -18,7 +18,7 @@ ALIGNMENT = 64
 Provider = Literal["dml", "webgpu", "cpu"]
 Role = Literal[
     "body", "deep", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "sieve", "embed", "advance",
-    "transfer", "anchor", "numbers"
+    "resize", "transfer", "anchor", "numbers"
 ]  # fmt: skip
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+(\.gz)?$")]
 

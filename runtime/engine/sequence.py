@@ -101,9 +101,10 @@ class Sequence:
             return
         rows = capacity + self.spare
         rows += -rows % (4 * DEEP_RUNS) if self.program.graph("deep") else 0
-        caches = {name: self._zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
-        for name, buffer in caches.items() if self.keys else ():
-            self.device.write(buffer, self.device.read(self._caches[name])[:, :, : len(self)])
+        if self._caches:
+            caches = self.device.resize(self.program, {name: self._caches[name] for name in layout}, rows, len(self))
+        else:
+            caches = {name: self._zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
         caches[SLOTS] = self.device.allocate(np.arange(rows, dtype=np.int32))
         # Last, so that a failure above loses nothing.
         self.calls, self._caches, self.capacity, self.rows = {}, caches, capacity, rows

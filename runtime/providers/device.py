@@ -23,6 +23,7 @@ ort.set_default_logger_severity(3)  # Errors only. The GPU providers warn of set
 
 VERSION = tuple(map(int, re.findall(r"\d+", ort.__version__)[:3]))
 """Of the installed ONNX Runtime."""
+UNRECORDED = -1
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Device(ABC):
 
     @abstractmethod
     def session(self, program: Program, graph: Graph, sizes: Mapping[str, int]) -> ort.InferenceSession:
-        """A session that serves at least these `sizes` of "tokens" and "context"."""
+        """A session that serves at least these `sizes` of "tokens" and "context". Without any, it serves all."""
 
     @abstractmethod
     def allocate(self, array: np.ndarray) -> Buffer:
@@ -93,6 +94,17 @@ class Device(ABC):
     def copy(self, source: Buffer, target: Buffer) -> None:
         self.write(target, self.read(source))
 
+    def resize(self, program: Program, caches: Mapping[str, Buffer], rows: int, kept: int) -> dict[str, Buffer]:
+        """The same caches with another number of `rows`, of which the first `kept` stay as they are."""
+        if (graph := program.graph("resize")) is None:
+            return {name: self._resized_on_host(cache, rows, kept) for name, cache in caches.items()}
+        session, last = self.session(program, graph, {}), next(iter(caches.values())).shape[2] - 1
+        sources = self.allocate(np.arange(rows, dtype=np.int32).clip(None, last))
+        return {
+            name: self._compute(session, {"cache": cache, "sources": sources}, _with_rows(cache, rows), cache.dtype)
+            for name, cache in caches.items()
+        }
+
     def weight(self, port: Weight, shape: tuple[int, ...], dtype: str) -> Buffer:
         """The one copy that all graphs share."""
         if (port, shape, dtype) not in self._weights:
@@ -107,18 +119,30 @@ class Device(ABC):
         self, session: ort.InferenceSession, tokens: int, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
     ) -> Callable[[], None]:
         """A call on fixed buffers."""
-        binding, options = _FixedBinding(session), ort.RunOptions()
-        for name, buffer in inputs.items():
-            binding.bind_ortvalue_input(name, buffer.value)
-        for name, buffer in outputs.items():
-            binding.bind_ortvalue_output(name, buffer.value)
-        recording = next(self._recordings) if self.records(tokens) else -1
-        options.add_run_config_entry("gpu_graph_id", str(recording))
-        return self._replaying(session, recording, partial(session.run_with_iobinding, binding, options))
+        recording = next(self._recordings) if self.records(tokens) else UNRECORDED
+        run = partial(session.run_with_iobinding, binding_of(session, inputs, outputs), run_options(recording))
+        return self._replaying(session, recording, run)
 
     def close(self) -> None:
         """Lets go of whatever holds weights."""
         self._weights.clear()
+
+    def _resized_on_host(self, cache: Buffer, rows: int, kept: int) -> Buffer:
+        array = np.zeros(_with_rows(cache, rows), cache.dtype)
+        if kept:
+            array[:, :, :kept] = self.read(cache)[:, :, :kept]
+        return self.allocate(array)
+
+    def _empty(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        return self.allocate(np.empty(shape, dtype))
+
+    def _compute(
+        self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], shape: tuple[int, ...], dtype: str
+    ) -> Buffer:
+        """Runs a graph once, unrecorded, and gives its `result` in a new buffer."""
+        result = self._empty(shape, dtype)
+        session.run_with_iobinding(binding_of(session, inputs, {"result": result}), run_options(UNRECORDED))
+        return result
 
     def _replaying(self, session: ort.InferenceSession, recording: int, run: Callable[[], None]) -> Callable[[], None]:
         """As a rule, the session sees to that itself."""
@@ -140,6 +164,27 @@ class Device(ABC):
         path = self.bundle.file(file)
         graph = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path
         return ort.InferenceSession(graph, options, providers, enable_fallback=0)
+
+
+def binding_of(
+    session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+) -> ort.IOBinding:
+    binding = _FixedBinding(session)
+    for name, buffer in inputs.items():
+        binding.bind_ortvalue_input(name, buffer.value)
+    for name, buffer in outputs.items():
+        binding.bind_ortvalue_output(name, buffer.value)
+    return binding
+
+
+def run_options(recording: int) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(recording))
+    return options
+
+
+def _with_rows(cache: Buffer, rows: int) -> tuple[int, ...]:
+    return *cache.shape[:2], rows, cache.shape[3]
 
 
 def filling(buffer: Buffer, array: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from runtime.bundle import Bundle, Graph, Program
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.errors import DeltaportError
 from runtime.providers.adapters import choose_adapter, list_adapters
-from runtime.providers.device import Buffer, Device, Wishes, filling
+from runtime.providers.device import Buffer, Device, Wishes, binding_of, filling
 
 _NAME = "DmlExecutionProvider"
 _EXACT_SIZES = {"ep.dml.disable_memory_arena": 1}
@@ -28,8 +28,11 @@ class DirectML(Device):
                 "this ONNX Runtime has no DirectML provider, which needs onnxruntime-directml on Windows"
             )
         self.adapter = choose_adapter(list_adapters(), wishes.adapter)
+        self._makers: dict[str, ort.InferenceSession] = {}
 
     def session(self, program: Program, graph: Graph, sizes: Mapping[str, int]) -> ort.InferenceSession:
+        if not sizes:
+            return self._unrecorded(graph.file)
         options = ort.SessionOptions()
         options.enable_mem_pattern = False
         for symbol, size in sizes.items():
@@ -46,8 +49,22 @@ class DirectML(Device):
     @cached_property
     def _transfer(self) -> ort.InferenceSession:
         """A graph without nodes, whose outputs are its inputs."""
-        provider = _NAME, {"device_id": self.adapter.index}
-        return self._open(self._file("transfer"), ort.SessionOptions(), [provider], **_EXACT_SIZES)
+        return self._unrecorded(self._file("transfer"))
+
+    def _unrecorded(self, file: str) -> ort.InferenceSession:
+        """It stays open, because it must outlive the buffers that it makes."""
+        if file not in self._makers:
+            provider = _NAME, {"device_id": self.adapter.index}
+            self._makers[file] = self._open(file, ort.SessionOptions(), [provider], **_EXACT_SIZES)
+        return self._makers[file]
+
+    def _compute(
+        self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], shape: tuple[int, ...], dtype: str
+    ) -> Buffer:
+        binding = binding_of(session, inputs, {})
+        binding.bind_output("result", "dml")
+        session.run_with_iobinding(binding)
+        return Buffer(binding.get_outputs()[0], shape, dtype)
 
     def allocate(self, array: np.ndarray) -> Buffer:
         binding = self._transfer.io_binding()

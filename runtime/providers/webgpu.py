@@ -19,7 +19,7 @@ from runtime.errors import DeltaportError
 from runtime.providers import replays
 from runtime.providers.adapters import choose_adapter, list_adapters
 from runtime.providers.adapters.dxgi import has_shader_model_6
-from runtime.providers.device import VERSION, Buffer, Device, Wishes, filling
+from runtime.providers.device import UNRECORDED, VERSION, Buffer, Device, Wishes, filling, run_options
 
 _REPLAYS = VERSION >= (1, 30) or replays.NEEDED
 """1.30 is the oldest ONNX Runtime that we saw replay a plug-in's recordings by itself."""
@@ -88,8 +88,7 @@ class _Numbers:
     """Writes a few whole numbers through a graph. An upload allocates a buffer, which takes ten times as long."""
 
     def __init__(self, session: ort.InferenceSession, count: int) -> None:
-        self._session, self._options = session, ort.RunOptions()
-        self._options.add_run_config_entry("gpu_graph_id", "-1")
+        self._session, self._options = session, run_options(UNRECORDED)
         self._binding, self._numbers = session.io_binding(), np.zeros(count, np.float32)
         for place in range(count):
             self._binding.bind_cpu_input(f"number{place}", self._numbers[place, ...])
@@ -126,10 +125,7 @@ class WebGpu(Device):
         return _REPLAYS and tokens < VERIFY_WIDTH
 
     def allocate(self, array: np.ndarray) -> Buffer:
-        self._start()
-        value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, "gpu", 0, vendor_id=0)
-        self.write(buffer := Buffer(value, array.shape, array.dtype.name), array)
-        _PLUG_IN.users.add(buffer)
+        self.write(buffer := self._empty(array.shape, array.dtype.name), array)
         return buffer
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
@@ -151,6 +147,12 @@ class WebGpu(Device):
         super().close()
         self._anchor, self._numbers = None, {}
         _PLUG_IN.unload_if_idle()
+
+    def _empty(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        self._start()
+        value = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype), "gpu", 0, vendor_id=0)
+        _PLUG_IN.users.add(buffer := Buffer(value, shape, dtype))
+        return buffer
 
     def _replaying(self, session: ort.InferenceSession, recording: int, run: Callable[[], None]) -> Callable[[], None]:
         return partial(self._replayers[session].run, recording, run) if replays.NEEDED and recording > 0 else run

@@ -37,6 +37,20 @@ def test_rejected_guesses_leave_no_trace_while_the_caches_grow(random_bundle, pr
     assert decoder.sequence.capacity == 32
 
 
+@pytest.mark.parametrize("rows", [5, 24, 70])
+def test_caches_change_size_without_passing_through_the_host(random_bundle, program, monkeypatch, rows):
+    runner = open_program(random_bundle, program, 32).runner
+    device, port = runner.device, next(iter(runner.program.caches.values()))
+    old = np.random.default_rng(0).normal(size=port.shape(24)).astype(port.dtype)
+    caches = {"keys": device.allocate(old.copy())}
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "read", None)
+        resized = device.resize(runner.program, caches, rows, kept=5)["keys"]
+    new = device.read(resized)
+    assert (new.shape, np.isfinite(new).all()) == (port.shape(rows), True)
+    np.testing.assert_array_equal(new[:, :, :5], old[:, :, :5])
+
+
 def test_logits_equal_those_of_a_cold_start_to_the_last_bit(random_bundle, best, monkeypatch):
     monkeypatch.setattr(sequence, "FIRST_CAPACITY", 32)
     warm, fresh = (eager(random_bundle, best, 100, fast=True, widest=64) for _ in range(2))

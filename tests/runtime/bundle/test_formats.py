@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from runtime import Conversation, DeltaportError, Model
+from runtime.engine import sequence
 from runtime.generation.sampling import Sampling
 from tests.constraints import HI, model_with
 from tests.gpus import DATA, need_gpu
@@ -42,6 +43,15 @@ def test_the_graphs_that_move_states_and_write_numbers_stay_right(program, provi
     if provider != "cpu":
         need_gpu(provider, request.config)
     assert self_test_error(DATA / "bundle-v2-lean", program, provider=provider, fast=True) < 0.05
+
+
+@pytest.mark.parametrize(("program", "provider"), [("dml", "cpu"), ("dml", "dml"), ("webgpu", "webgpu")])
+@pytest.mark.parametrize("version", ["fine", "resize"])
+def test_caches_grow_with_and_without_the_graph_that_copies_them(version, program, provider, request, monkeypatch):
+    monkeypatch.setattr(sequence, "FIRST_CAPACITY", 16)
+    if provider != "cpu":
+        need_gpu(provider, request.config)
+    assert self_test_error(DATA / f"bundle-v2-{version}", program, widths=[16], provider=provider) < 0.05
 
 
 @pytest.mark.parametrize("provider", ["cpu", "webgpu"])

@@ -62,6 +62,16 @@ def random_checkpoint(tmp_path_factory):
     return save_random(qwen(), tmp_path_factory.mktemp("random"))
 
 
+@pytest.fixture(scope="module")
+def cpu_programs_only():
+    """For modules whose own builds never reach a GPU. Tracing its graphs is most of a small build."""
+    from tests.programs import leave_out_gpu_programs
+
+    with pytest.MonkeyPatch.context() as patch:
+        leave_out_gpu_programs(patch)
+        yield
+
+
 @pytest.fixture(scope="session")
 def make_bundle(tmp_path_factory):
     """Builds a checkpoint once for each setting, without Olive and the closing report. Tests must not change a bundle.
@@ -69,6 +79,7 @@ def make_bundle(tmp_path_factory):
     Processes share their bundles if DELTAPORT_TEST_BUNDLES names a folder, which must be emptied when the code changes.
     """
     from export.build import build
+    from export.graphs.targets import TARGETS
     from tests.checkpoints import fingerprint
 
     shelf = Path(os.environ.get("DELTAPORT_TEST_BUNDLES") or tmp_path_factory.mktemp("bundles")).resolve()
@@ -78,7 +89,9 @@ def make_bundle(tmp_path_factory):
         folder = shelf / fingerprint(checkpoint) / format / quant
         if not folder.exists():
             own = folder.with_name(uuid4().hex)
-            build(checkpoint, own, quant=quant, format=format, olive=False, check=False)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("export.graphs.programs.TARGETS", TARGETS)  # also under `cpu_programs_only`
+                build(checkpoint, own, quant=quant, format=format, olive=False, check=False)
             with suppress(OSError):  # another process was quicker
                 own.rename(folder)
         return folder

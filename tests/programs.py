@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from export.graphs.targets import TARGETS
 from runtime import Model
 from runtime.bundle import Bundle
 from runtime.engine import selftest, sequence
@@ -38,6 +39,11 @@ def open_program(
     seconds = {width: (64 + width) * (1e-6 if fast else 1) for width in program.widths if width <= widest}
     runner = Runner(PROVIDERS[provider or program.provider](bundle, Wishes()), program, seconds)
     return Decoder(Engine(runner, runner.start(context), []), speculate, budget)
+
+
+def leave_out_gpu_programs(monkeypatch):
+    targets = {name: target for name, target in TARGETS.items() if target.provider == "cpu"}
+    monkeypatch.setattr("export.graphs.programs.TARGETS", targets)
 
 
 def model_on(folder, name, context):

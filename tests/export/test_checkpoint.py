@@ -14,6 +14,8 @@ from tests.checkpoints import edit_config, edit_tensors, llama, mean_kl, qwen, r
 from tests.families import checkpoint_of, torch_logits
 from tests.programs import logits_in_calls, open_program, random_tokens
 
+pytestmark = pytest.mark.usefixtures("cpu_programs_only")
+
 WEIGHTS, NORM = "model.safetensors", "model.norm.weight"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -27,6 +27,8 @@ from tests.families import checkpoint_of, held_out_tokens, torch_logits
 from tests.faults import graph_file, rewrite
 from tests.programs import logits_in_calls, open_program, random_tokens
 
+pytestmark = pytest.mark.usefixtures("cpu_programs_only")
+
 FAST = {"calibration_tokens": 1024, "olive": False, "check": False}
 
 

@@ -14,6 +14,7 @@ from export.families import define
 from export.graphs.targets import TARGETS
 from quantize.scales import fold_scales
 from runtime import Model
+from runtime.bundle import Bundle
 from runtime.errors import DeltaportError
 from tests.checkpoints import edit_config, mean_kl
 from tests.families import (
@@ -28,6 +29,8 @@ from tests.families import (
     torch_logits,
 )
 from tests.programs import logits_in_calls, open_program, random_tokens
+
+pytestmark = pytest.mark.usefixtures("cpu_programs_only")
 
 TOKENS, CALLS = random_tokens(300), [277, 1, 1, 1, 5, 12, 1, 1, 1]
 every_family = pytest.mark.parametrize("checkpoint", FAMILIES, indirect=True)
@@ -72,7 +75,6 @@ def test_awq_scales_leave_each_layer_unchanged(checkpoint):
 
 @every_family
 def test_the_calibrated_bundle_computes_its_stored_weights_and_beats_rounding(checkpoint, make_bundle, tmp_path):
-    """The build itself refuses graphs that DirectML would not run whole."""
     bundle = build(checkpoint, tmp_path / "awq", calibration_tokens=4096, olive=False, check=False)
     tokens = held_out_tokens(checkpoint)
     exact, stored, rounded = (
@@ -82,8 +84,14 @@ def test_the_calibrated_bundle_computes_its_stored_weights_and_beats_rounding(ch
     print(f"KL {mean_kl(exact, stored):.4f} against {mean_kl(exact, rounded):.4f}")
     assert mean_kl(exact, stored) < mean_kl(exact, rounded)
     assert Model.load(bundle.folder, "cpu").notes == []
-    routed = any(".experts." in name for name in bundle.manifest.matrices)
-    assert list(bundle.manifest.programs) == [name for name in TARGETS if routed or name != "cpu-experts"]
+
+
+@every_family
+def test_it_has_every_program(checkpoint, make_bundle):
+    """The build refuses or leaves out graphs that a GPU would not run whole."""
+    manifest = Bundle.open(make_bundle(checkpoint, "rtn")).manifest
+    routed = any(".experts." in name for name in manifest.matrices)
+    assert list(manifest.programs) == [name for name in TARGETS if routed or name != "cpu-experts"]
 
 
 @every_family

@@ -16,6 +16,8 @@ from export.pipeline.source import Source
 from runtime import DeltaportError
 from tests.checkpoints import edit_config, edit_tensors
 
+pytestmark = pytest.mark.usefixtures("cpu_programs_only")
+
 NAME, COMMIT = "owner/model", "c0" * 20
 
 

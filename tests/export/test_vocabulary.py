@@ -15,6 +15,8 @@ from runtime import DeltaportError
 from tests.checkpoints import llama, save_random
 from tests.families import checkpoint_of
 
+pytestmark = pytest.mark.usefixtures("cpu_programs_only")
+
 TEXT = "नमस्ते दुनिया, यह हिन्दी है। It's 12345 cafe\u0301s,  isn't it?\n\n  Yes<|im_end|> and <tool>no <pad>"
 
 

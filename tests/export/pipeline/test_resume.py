@@ -14,6 +14,9 @@ from export.calibration.parts import PlainParts
 from export.pipeline.workspace import Workspace
 from runtime import DeltaportError
 from tests.checkpoints import llama, save_random
+from tests.programs import leave_out_gpu_programs
+
+pytestmark = pytest.mark.usefixtures("cpu_programs_only")
 
 OPTIONS = {"olive": False, "check": False, "calibration_tokens": 512, "device": "cpu"}
 FILE_EVENTS = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir"}
@@ -105,6 +108,7 @@ def build_until(checkpoint, output, moment, counter):
             if counter.value == moment:
                 psutil.Process().kill()
 
+    leave_out_gpu_programs(pytest.MonkeyPatch())
     sys.addaudithook(count)
     build(checkpoint, output, **OPTIONS)
 

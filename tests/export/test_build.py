@@ -20,8 +20,6 @@ from runtime.bundle import ALIGNMENT, Bundle
 from runtime.errors import run_command
 from tests.checkpoints import llama, mean_kl, qwen, reference, save_random
 
-pytestmark = pytest.mark.usefixtures("cpu_programs_only")
-
 QUICK = {"olive": False, "check": False, "calibration_tokens": 4096}
 CPU = torch.device("cpu")
 TEXT = list(b"Nobody had wound the clock since Sunday, and the shop was very quiet. " * 3)

@@ -98,8 +98,8 @@ class Device(ABC):
         """The same caches with another number of `rows`, of which the first `kept` stay as they are."""
         if (graph := program.graph("resize")) is None:
             return {name: self._resized_on_host(cache, rows, kept) for name, cache in caches.items()}
-        session, last = self.session(program, graph, {}), next(iter(caches.values())).shape[2] - 1
-        sources = self.allocate(np.arange(rows, dtype=np.int32).clip(None, last))
+        session = self.session(program, graph, {})
+        sources = self.allocate(np.arange(rows, dtype=np.int32) % max(kept, 1))  # the others need only be finite
         return {
             name: self._compute(session, {"cache": cache, "sources": sources}, _with_rows(cache, rows), cache.dtype)
             for name, cache in caches.items()

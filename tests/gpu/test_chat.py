@@ -55,20 +55,14 @@ def test_the_server_answers_from_its_own_thread(model):
     assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
 
-def test_the_command_holds_a_conversation(model, provider, random_bundle):
-    chat = Conversation(model, **SHORT)
-    for text in ("One", "Two"):
-        with chat.ask(text) as reply:
-            reply.read()
-    options = ["--provider", provider, "--context=256", "--max-tokens=3", "--temperature=1", "--seed=0"]
+def test_the_command_holds_a_conversation(provider, tiny_bundle):
+    options = ["--provider", provider, "--context", "256", "--temperature", "0"]
     result = subprocess.run(
-        [sys.executable, "-m", "runtime.chat", random_bundle, *options],
-        input="One\nTwo\n",
+        [sys.executable, "-m", "runtime.chat", tiny_bundle, *options],
+        input="My code is 48213.\nWhat is my code?\n",
         capture_output=True,
         encoding="utf-8",
         check=True,
     )
-    replies = [message.content for message in chat.messages[1::2]]
-    assert all(replies)
-    assert result.stdout.splitlines() == replies
+    assert result.stdout.splitlines() == ["I will remember that.", "Your code is 48213."]
     assert f"on {PROVIDERS[provider].label} (" in result.stderr

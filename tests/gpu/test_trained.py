@@ -1,5 +1,7 @@
 """Trained weights on a real GPU provider."""
 
+import pytest
+
 from export.build import build
 from runtime import Model
 from runtime.engine.drafter import Drafter
@@ -8,12 +10,19 @@ from tests.checkpoints import mean_kl
 from tests.programs import model_on, open_program
 
 
+@pytest.fixture(scope="module")
+def tiny(provider, tiny_bundle):
+    model = Model.load(tiny_bundle, provider, 128, speculate=False)
+    assert not model.notes
+    return model
+
+
 def answer(model, messages, max_tokens):
     return "".join(piece.text for piece in model.chat(messages, max_tokens, temperature=0)).strip()
 
 
-def test_the_tiny_checkpoint_recalls_a_code_with_the_logits_of_the_cpu(best, tiny_bundle):
-    tiny, messages = model_on(tiny_bundle, best, 128), []
+def test_the_tiny_checkpoint_recalls_a_code_with_the_logits_of_the_cpu(tiny, tiny_bundle):
+    messages = []
     for question in ("My code is 48213.", "What is violin?", "What is my code?"):
         messages.append({"role": "user", "content": question})
         messages.append({"role": "assistant", "content": answer(tiny, messages, 14)})

@@ -62,6 +62,13 @@ def random_checkpoint(tmp_path_factory):
     return save_random(qwen(), tmp_path_factory.mktemp("random"))
 
 
+@pytest.fixture(scope="session")
+def drafting(tmp_path_factory):
+    from tests.drafts import save_drafting
+
+    return save_drafting(tmp_path_factory.mktemp("drafting"))
+
+
 @pytest.fixture(scope="module")
 def cpu_programs_only():
     """For modules whose own builds never reach a GPU. Tracing its graphs is most of a small build."""

@@ -13,6 +13,7 @@ from runtime.engine import selftest, sequence
 from runtime.engine.choice import Engine
 from runtime.engine.runner import Runner
 from runtime.generation.decoder import Decoder
+from runtime.generation.guesses import Guesses, Leaf
 from runtime.generation.loop import prefill
 from runtime.generation.prefixes import STATE_BUDGET
 from runtime.generation.sampling import Sampler, Sampling
@@ -123,15 +124,17 @@ class Oracle:
     drafting = False
 
     def start(self, prompt, leaps, leaning):
-        self.given = 0
+        self.rescues = 0
 
-    def propose(self, call, new, limit):
-        self.given += len(new)
-        guesses = self.reply[self.given :][: max(0, min(limit, self.random.integers(8)))]
-        return [token if self.random.random() < 0.8 else 7 for token in guesses]
+    def propose(self, call, reply, unread, limit):
+        self.rescues += unread > 1
+        right = self.reply[len(reply) :][: min(limit, self.random.integers(8))]
+        chain = [token if self.random.random() < 0.8 else 7 for token in right]
+        leaves = [Leaf(at, token) for at, token in enumerate(right) if call.runner.takes_leaves and token != chain[at]]
+        return Guesses(chain, leaves[: limit - len(chain)])
 
     def would_guess(self, new):
         return False
 
-    def observe(self, accepted):
+    def observe(self, right):
         pass

@@ -16,6 +16,7 @@ from export.genai import ports
 from export.graphs import lookahead
 from export.graphs.builder import OPSET
 from export.graphs.decoder import DecoderStep
+from export.graphs.leaves import OnlyChains
 from export.graphs.lengths import TOKENS
 from export.graphs.matrices import in_slabs
 from export.graphs.step import TracedStep
@@ -46,12 +47,19 @@ class TracedModel:
     def caches(self) -> list[Cache]:
         return [port for port in self.ports.values() if isinstance(port, Cache)]
 
+    @property
+    def _would_take_leaves(self) -> bool:
+        return self.target.leaves and "draft" in self.parts
+
     def bodies(self, widest: int) -> Iterator[tuple[Key, onnx.ModelProto]]:
         """The target's graphs that read up to `widest` tokens, and those that commit them."""
         target = self.target
         for width in [width for width in target.widths if width <= widest] if target.padded else [None]:
             verifies = target.speculates and (width is None or 1 < width <= VERIFY_WIDTH)
-            body, commit = self.body(width or TOKENS, verifies)
+            try:
+                body, commit = self.body(width or TOKENS, verifies, verifies and self._would_take_leaves)
+            except OnlyChains:
+                body, commit = self.body(width or TOKENS, verifies)
             yield ("body", width), body
             if commit:
                 yield ("commit", width), commit
@@ -61,7 +69,7 @@ class TracedModel:
             if any(port.name == "slots" for port in deep.graph.input):
                 yield ("deep", 1), deep
 
-    def body(self, width: int, verifies: bool) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
+    def body(self, width: int, verifies: bool, leaves: bool = False) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
         """The graph that reads `width` tokens.
 
         If it `verifies`, it writes a tape of the few values from which a second graph, `commit`, computes the
@@ -69,6 +77,8 @@ class TracedModel:
         """
         with self._tracing() as tracer:
             step = TracedStep(tracer, width, self.definition.hidden, verifies=verifies)
+            if leaves:
+                step.depths = tracer.input("depths", (width,), torch.int32, Signal(kind="depths"))
             x = step.embedded
             for index in range(self.definition.depth):
                 x = self.parts[f"layers.{index}"](x, step)
@@ -151,8 +161,10 @@ class TracedModel:
         head = self.parts["head"]
         with self._tracing() as tracer:
             step = TracedStep(tracer, width, self.definition.hidden, "draft.")
-            hidden = self._hidden(tracer, width) * head.restore
-            last = head.draft_norm(step.last_row(self.parts["draft"](hidden, step.embedded, step)))
+            hidden = self._hidden(tracer, width)
+            if width == VERIFY_WIDTH and "depths" in self.ports:
+                hidden = hidden.index_select(0, tracer.input("path", (width,), torch.int32, Signal(kind="path")))
+            last = head.draft_norm(step.last_row(self.parts["draft"](hidden * head.restore, step.embedded, step)))
         fills = self.target.padded and width > VERIFY_WIDTH and step.after_all
         outputs = {} if fills else self._signals(tracer, last=last)
         return tracer.builder.cut(outputs | self._next(tracer, step.after_all))

@@ -1,11 +1,13 @@
 """A traced call of a model, in which what layers remember becomes the inputs and outputs of a graph."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from export import ops
+from export.graphs import leaves
 from export.graphs.kernels import first_rows
 from export.graphs.lengths import CONTEXT
 from export.graphs.tracer import Tracer
@@ -23,6 +25,8 @@ class TracedStep(Step):
         super().__init__(positions, tracer.input("slots", (CONTEXT,), torch.int32, Signal(kind="slots")))
         self.embedded = tracer.target.stream(embedded)
         self.count = None if width == 1 else tracer.input("count", (1,), torch.int32, Signal(kind="count"))
+        self.depths: Tensor | None = None
+        """If its rows may be leaves."""
         self.after_all: dict[str, Tensor] = {}
         """The states and caches after the whole call."""
         self.after_count: dict[str, Tensor] = {}
@@ -33,6 +37,8 @@ class TracedStep(Step):
         tracer, port = self.tracer, State(shape=(1, *shape))
         name, first_node = self._name("state"), len(tracer.builder.nodes)
         state = tracer.input(name, port.shape, port=port).reshape(shape)
+        if self.depths is not None:
+            update = leaves.recurrence(update, self.depths)
         if self.count is not None and tracer.target.padded:
             output, after = update(*rows, state, self.count)
             self.after_count[name] = after[None]
@@ -53,7 +59,8 @@ class TracedStep(Step):
         dtype, names = self.tracer.target.products, (self._name("cache"), self._name("cache"))
         port = Cache(dtype="float16" if dtype == torch.float16 else "float32", heads=k.shape[1], size=k.shape[2])
         keys, values = (self.tracer.input(name, port.shape(CONTEXT), dtype, port) for name in names)
-        output, *caches = ops.attend(q, k, v, keys, values, self.places, self.slots)
+        attend = ops.attend if self.depths is None else partial(leaves.attend, self.depths)
+        output, *caches = attend(q, k, v, keys, values, self.places, self.slots)
         self.after_all.update(zip(names, caches, strict=True))
         return output
 

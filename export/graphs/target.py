@@ -25,6 +25,8 @@ class Target:
     """Whether it would differ from the other targets, for a model with these quantized matrices."""
     speculates: bool = True
     """Whether it has the graphs to guess tokens and to take them back."""
+    leaves: bool = False
+    """Whether a draft layer's runners-up fill the rows of a verifying call, which would be padding."""
     vendor_kernels: bool = True
 
     # Shapes

@@ -42,11 +42,15 @@ def attend(
     q is (tokens, heads, size), k and v are (tokens, kv_heads, size), and caches are (1, kv_heads, context, size).
     Written out, because DirectML's GroupQueryAttention is wrong for several tokens over a cache that is not empty.
     """
-    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
-    q = q.to(keys.dtype).transpose(0, 1)
     keys, values = write_rows(keys, places, k), write_rows(values, places, v)
-    rows = places if tokens == 1 else places.repeat(heads // kv_heads)
+    rows = places if len(q) == 1 else places.repeat(q.shape[1] // k.shape[1])
+    return masked_attention(q, keys, values, slots > rows[:, None]), keys, values
+
+
+def masked_attention(q: Tensor, keys: Tensor, values: Tensor, unseen: Tensor) -> Tensor:
+    """`unseen` has a row for each token, repeated for each query head of a group."""
+    tokens, heads, size = q.shape
+    q = q.to(keys.dtype).transpose(0, 1).reshape(1, keys.shape[1], -1, size)
     hidden, visible = torch.tensor([-torch.inf, 0], dtype=keys.dtype, device="cpu")
-    future = torch.where(slots > rows[:, None], hidden, visible)
-    weights = (q.reshape(1, kv_heads, -1, size) @ keys.mT + future).softmax(-1)
-    return (weights @ values).view(heads, tokens, size).transpose(0, 1), keys, values
+    weights = (q @ keys.mT + torch.where(unseen, hidden, visible)).softmax(-1)
+    return (weights @ values).view(heads, tokens, size).transpose(0, 1)

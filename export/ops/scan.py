@@ -41,7 +41,7 @@ def scan(
     rows = [q, k, v, g, beta]
     if padding := -tokens % size:  # with g = 0 and beta = 0, a token leaves the state alone
         rows = [torch.cat([x, x.new_zeros(padding, *x.shape[1:])]) for x in rows]
-    output, state = _scan_chunks(*rows, state=state, count=count, delta=delta, size=size)
+    output, state = scan_chunks(*rows, state=state, count=count, delta=delta, size=size)
     return output[:tokens], state
 
 
@@ -61,7 +61,9 @@ def _scan_token(*token: Tensor, state: Tensor, delta: bool) -> tuple[Tensor, Ten
     return (q @ state).view(1, heads, dv), state.view(heads, dk, dv)
 
 
-def _scan_chunks(*rows: Tensor, state: Tensor, count: Tensor | None, delta: bool, size: int) -> tuple[Tensor, Tensor]:
+def scan_chunks(
+    *rows: Tensor, state: Tensor, count: Tensor | None, delta: bool, size: int, unseen: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """With G the running sum of g in a chunk, and D[i, j] = exp(G[i] - G[j]) for j <= i:
 
     U = (I + strictly_lower(beta K K^T * D))^-1 beta (V - exp(G) K S)
@@ -69,13 +71,15 @@ def _scan_chunks(*rows: Tensor, state: Tensor, count: Tensor | None, delta: bool
     S = exp(G[-1]) S + (exp(G[-1] - G) K)^T U
 
     The last is affine in S. So the states at which the chunks start take one product each, and the rest is one batch.
+
+    A single chunk with a decay for each head may be a tree. Then `unseen[i, j]` is false for i and its ancestors.
     """
     heads = len(state)
     # (heads, chunks, size, channels). With a first axis of 1, DirectML would dispatch each head's product alone.
     q, k, v, g, beta = (_by_chunk(x, heads, size) for x in rows)
-    G = g.cumsum(2)
-    reads = _decayed_products(q, k, G)
-    corrections = _unit_lower_inverse(beta * _decayed_products(k, k, G)) * beta.mT if delta else beta
+    G = g.cumsum(2) if unseen is None else F.linear(g.view(heads, size), torch.where(unseen, 0.0, 1.0)).view(g.shape)
+    reads = _decayed_products(q, k, G, unseen)
+    corrections = _unit_lower_inverse(beta * _decayed_products(k, k, G, unseen)) * beta.mT if delta else beta
     decayed_q, decayed_k = q * G.exp(), k * G.exp()
     if count is not None:  # only the state depends on `count`, so a rejected draft is undone without the outputs
         real = (torch.arange(len(rows[0]), dtype=torch.int32, device=g.device) < count).float().view(1, -1, size, 1)
@@ -125,11 +129,12 @@ def _unit_lower_inverse(a: Tensor) -> Tensor:
     return inverse
 
 
-def _decayed_products(x: Tensor, k: Tensor, G: Tensor) -> Tensor:
+def _decayed_products(x: Tensor, k: Tensor, G: Tensor, unseen: Tensor | None) -> Tensor:
     """Entry (i, j) is the sum over channels of x[i] k[j] exp(G[i] - G[j]) for j <= i. No exponent is ever positive."""
     size = G.shape[2]
     if G.shape[3] == 1:
         future = torch.full((size, size), -torch.inf, device=G.device).triu(1)
+        future = future if unseen is None else torch.where(unseen, -torch.inf, 0.0)
         return x @ k.mT * (G - G.mT + future).exp()
     # A decay per channel must enter before the sum. Within a corner, all i lie after a pivot and all j before it,
     # so exp(G[i] - G[j]) splits there into two factors that cannot overflow.

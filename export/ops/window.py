@@ -24,11 +24,16 @@ def delay(x: Tensor, window: Tensor, count: Tensor | None) -> tuple[Tensor, Tens
 def short_conv(
     x: Tensor, window: Tensor, count: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """A causal depthwise convolution: x (tokens, channels), window (taps - 1, channels), weight (channels, 1, taps, 1).
+    """Causal and depthwise: x (tokens, channels), window (taps - 1, channels), weight (channels, 1, taps, 1)."""
+    joined = torch.cat([window, x])
+    return convolve(joined, weight, bias), last_rows(joined, len(window), count)
+
+
+def convolve(rows: Tensor, weight: Tensor, bias: Tensor | None, runs: int = 1) -> Tensor:
+    """Each of some equal `runs` of rows, without padding.
 
     It is two-dimensional because only then does ONNX Runtime's CPU provider use its fast depthwise kernel.
     """
-    channels = x.shape[1]
-    joined = torch.cat([window, x])
-    y = F.conv2d(joined.reshape(1, -1, 1, channels).permute(0, 3, 1, 2), weight, bias, groups=channels)
-    return y.permute(0, 2, 3, 1).reshape(-1, channels), last_rows(joined, len(window), count)
+    channels = rows.shape[1]
+    y = F.conv2d(rows.reshape(runs, -1, 1, channels).permute(0, 3, 1, 2), weight, bias, groups=channels)
+    return y.permute(0, 2, 3, 1).reshape(-1, channels)

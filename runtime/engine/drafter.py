@@ -6,7 +6,7 @@ import numpy as np
 
 from runtime.engine.graphs import Inputs
 from runtime.engine.runner import LAST, Call, Runner
-from runtime.engine.scores import finite
+from runtime.engine.scores import finite, largest
 from runtime.engine.sequence import Sequence
 from runtime.engine.shortlist import Shortlist
 from runtime.providers.device import Buffer
@@ -32,21 +32,24 @@ class Drafter:
             self._shortlist.clear()
             self._shortlist.note(self.sequence.keys)
 
-    def read(self, call: Call, token: int) -> None:
-        """Shows the layer what was committed of `call`, and the `token` that comes after."""
+    def read(self, call: Call, *unread: int) -> None:
+        """Shows the layer what was committed of `call`, and the tokens after that. All but the last were in a leaf."""
         self._slot, self._row, self._other_row = call.inputs.slot, "guess.0", "guess.1"
-        if "last" not in self._run([*self.sequence.keys[self._slot + 1 :], token], call.width, call.hidden):
+        committed, path = self.sequence.keys[self._slot :], np.arange(call.width, dtype=np.int32)
+        if len(unread) > 1:
+            path[len(committed)] = call.inputs.after(len(committed) - 1, unread[0])
+        if "last" not in self._run([*committed[1:], *unread], call.width, call.hidden, path=path):
             self._slot -= 1  # a graph for prompts has only filled the caches
-            self._run([token], 1, LAST)
+            self._run([*unread], 1, LAST)
 
-    def follow(self, call: Call, token: int) -> None:
+    def follow(self, call: Call, *unread: int) -> None:
         """The same within a reply, whose tokens may be guessed again."""
-        self.read(call, token)
+        self.read(call, *unread)
         if self._shortlist:
-            self._shortlist.note([*self.sequence.keys[call.inputs.slot + 1 :], token])
+            self._shortlist.note([*self.sequence.keys[call.inputs.slot + 1 :], *unread])
 
-    def guess(self, leaning: Leaning = lambda _, logits: logits) -> tuple[int, float]:
-        """The layer's choice for the token after those it has seen, and about how likely it finds it."""
+    def guess(self, leaning: Leaning = lambda _, logits: logits) -> list[tuple[int, float]]:
+        """The layer's choices for the token after those it has seen, best first, and about how likely it finds each."""
         routes = {"hidden": self._row}
         if self._shortlist:
             row = self.runner.device.read(self.runner.graphs.run("shortlist", 1, routes=routes)["shortlist"])
@@ -54,13 +57,17 @@ class Drafter:
         else:
             ids, logits = self.runner.head(1, routes)[0].best(_CONTENDERS)
         logits = leaning(ids, logits)
-        return int(ids[logits.argmax()]), float(1 / np.exp(logits - logits.max()).sum())
+        best, weights = largest(logits, _CONTENDERS), np.exp(logits - logits.max())
+        return list(zip(ids[best].tolist(), (weights[best] / weights.sum()).tolist(), strict=True))
 
     def follow_guess(self, token: int) -> None:
         self._row, self._other_row = self._other_row, self._row
         self._run([token], 1, {"hidden": self._other_row})
 
-    def _run(self, tokens: list[int], width: int, hidden: dict[str, str]) -> Mapping[str, Buffer]:
-        uploads, routes = self.runner.feed(Inputs(tokens, self._slot), width), hidden | {"last": self._row}
+    def _run(
+        self, tokens: list[int], width: int, hidden: dict[str, str], **uploads: np.ndarray
+    ) -> Mapping[str, Buffer]:
+        uploads |= self.runner.feed(Inputs(tokens, self._slot), width)
+        routes = hidden | {"last": self._row}
         self._slot += len(tokens)
         return self.runner.graphs.run("draft", width, self.sequence, routes=routes, uploads=uploads)

@@ -32,9 +32,25 @@ class Inputs:
     """By default, those of the tokens `keys`."""
     positions: np.ndarray | None = None
     """For rotary attention. By default, the slots."""
+    leaves: tuple[int, ...] = ()
+    """The last rows may be other tokens for the places of earlier ones, which no row follows. These are the places."""
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @property
+    def chain(self) -> int:
+        """How many rows come before the leaves."""
+        return len(self) - len(self.leaves)
+
+    def depths(self, width: int) -> np.ndarray:
+        """The place of each row, padding included."""
+        return np.array([*range(self.chain), *self.leaves, *range(len(self), width)], np.int32)
+
+    def after(self, row: int, token: int) -> int | None:
+        """The row in which `token` follows a row."""
+        rows = np.flatnonzero(self.depths(len(self)) == row + 1).tolist() if row < self.chain else []
+        return next((row for row in rows if self.keys[row] == token), None)
 
 
 def digits(numbers: np.ndarray) -> np.ndarray:

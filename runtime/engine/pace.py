@@ -111,7 +111,7 @@ def _guess_seconds(runner: Runner, sequence: Sequence) -> float:
     drafter = Drafter(runner, sequence)
     runner.rewind(sequence, 0)
     drafter.follow(runner.read(sequence, [0]), 0)
-    return median(repeat(lambda: drafter.follow_guess(drafter.guess()[0]), number=1, repeat=_GUESSES))
+    return median(repeat(lambda: drafter.follow_guess(drafter.guess()[0][0]), number=1, repeat=_GUESSES))
 
 
 def _tokens(runner: Runner, count: int) -> list[int]:

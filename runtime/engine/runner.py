@@ -60,7 +60,7 @@ class Call:
     def commit(self, count: int) -> None:
         """Advances the sequence over the first `count` tokens. It may be called again, with fewer."""
         program, partly = self.runner.program, count < len(self.inputs)
-        assert count > 0
+        assert 0 < count <= self.inputs.chain
         assert self.divisible or not partly
         self.sequence.unsettle(self.inputs.slot)
         if (partly or program.padded) and program.graph("commit", self.width):  # a padded body leaves only a tape
@@ -91,6 +91,10 @@ class Runner:
     def leaps(self) -> bool:
         """Whether the device looks up embeddings and draws tokens by itself, which spares it round trips."""
         return self.seconds.get(1, math.inf) <= FAST_TOKEN and self.program.graph("advance") is not None
+
+    @property
+    def takes_leaves(self) -> bool:
+        return "depths" in self.program.ports
 
     def start(self, context: int) -> Sequence:
         return Sequence(self.device, self.program, context)
@@ -149,7 +153,9 @@ class Runner:
     def feed(self, inputs: Inputs, width: int) -> dict[str, np.ndarray]:
         """What to upload for a call. Padding repeats the last row, in the slots that follow."""
         slots, rows = inputs.slot + np.arange(width), np.arange(width).clip(None, len(inputs) - 1)
-        numbers = {"slot": slots, "position": slots if inputs.positions is None else inputs.positions[rows]}
+        depths = inputs.depths(width)
+        positions = inputs.slot + depths if inputs.positions is None else inputs.positions[rows]
+        numbers = {"slot": slots, "position": positions}
         tail = digits(np.column_stack([numbers[name] for name in self._feed.numbers]))
         if inputs.embeddings is None and self.leaps:
             ids = np.column_stack([np.take(inputs.keys, rows), tail, np.full(width, len(inputs))])
@@ -163,7 +169,7 @@ class Runner:
         else:
             embeddings[: len(inputs)] = inputs.embeddings
         embeddings[len(inputs) :] = embeddings[len(inputs) - 1]
-        return {"feed": feed, "count": np.array([len(inputs)], np.int32)}
+        return {"feed": feed, "count": np.array([len(inputs)], np.int32), "depths": depths}
 
     def head(self, width: int, routes: dict[str, str], candidates: bool = True) -> list[Scores]:
         buffers = self.graphs.run("head", width, routes=routes)

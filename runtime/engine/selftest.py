@@ -61,6 +61,8 @@ def error(runner: Runner, sequence: Sequence) -> float:
         errors.append(np.mean(list(_errors(_calls(runner, sequence, width, expected.tokens), expected))))
         if width > VERIFY_WIDTH:
             sequence.unbind(width)  # its scratch memory makes room for that of verifying and guessing
+    if runner.takes_leaves and VERIFY_WIDTH in widths:
+        errors.append(np.mean(list(_errors(_leaves(runner, sequence, expected.tokens), expected))))
     if runner.leaps:
         errors.append(np.mean(list(_errors(_leaps(runner, sequence, expected.tokens), expected))))
     if runner.program.graph("deep"):
@@ -92,6 +94,16 @@ def _calls(runner: Runner, sequence: Sequence, width: int, tokens: list[int]) ->
             yield from enumerate(call.all_scores(), start) if narrow else [(start + len(read) - 1, call.scores())]
             call.commit(min(len(read), end - start))
     yield end, runner.read(sequence, [tokens[end]]).scores()
+
+
+def _leaves(runner: Runner, sequence: Sequence, tokens: list[int]) -> Iterator[tuple[int, Scores]]:
+    """The text goes on in the last row, behind wrong tokens for the same place and the next."""
+    runner.rewind(sequence, 0)
+    for end in (1, 4, 6):
+        right, wrong = tokens[len(sequence) : end], tokens[end + 1 : end + 4]
+        call = runner.forward(sequence, Inputs([*right, *wrong, tokens[end]], len(sequence), leaves=(len(right),) * 2))
+        yield end, call.all_scores()[-1]
+        call.commit(len(right))
 
 
 def _leaps(runner: Runner, sequence: Sequence, tokens: list[int]) -> Iterator[tuple[int, Scores]]:

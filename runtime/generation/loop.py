@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 from runtime.bundle.plan import STEPS
-from runtime.engine.graphs import Inputs
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.runner import Call, Runner
 from runtime.engine.scores import NotFinite, Scores
 from runtime.engine.sequence import Sequence
 from runtime.generation.constraint import Constraint
+from runtime.generation.guesses import Guesses
 from runtime.generation.sampling import Sampler
 from runtime.generation.speculation import Speculator
 from runtime.generation.work import Generation
@@ -52,47 +53,53 @@ def decode(
         speculator.start(sequence.keys, leaps, sampler.leaning)
     scores = call.scores()
     picks: Iterable[Pick] = [Pick(sampler.pick(scores), scores)]
+    reply: list[int] = []
     while True:
-        new = []
         for pick in picks:
-            new.append(pick.token)
+            reply.append(pick.token)
             yield pick
-        room = min(end - 1, sequence.capacity_for(len(sequence) + 1)) - len(sequence) - 1
-        forced = _worth_reading(runner, sequence, sampler.forced[: min(max(room, 0), MOST_FORCED)])
-        guesses = speculator.propose(call, new, 0 if forced else room) if speculator else []
+        unread, length = reply[len(sequence) - start :], start + len(reply)
+        room = max(0, min(end - 1, sequence.capacity_for(length)) - length)
+        forced = _worth_reading(runner, sequence, length, sampler.forced[: min(room, MOST_FORCED)])
+        guesses = speculator.propose(call, reply, len(unread), 0 if forced else room) if speculator else Guesses()
         if forced:
-            call, picks = skip(runner, sequence, [new[-1], *forced], sampler)
+            call, picks = skip(runner, sequence, unread, forced, sampler)
             continue
         if constraint:
-            guesses = constraint.possible(guesses)
-        if lookahead and not guesses and not (speculator and speculator.drafting):
-            count = min(1 + max(room, 0), _leap_length(runner, len(sequence) - start, constraint))
-            call = lookahead.leap(new[-1], count, constraint.mask() if constraint else None)
+            guesses = guesses.first(len(constraint.possible(guesses.chain)))
+        if lookahead and not guesses.chain and not (speculator and speculator.drafting):
+            [token], count = unread, min(1 + room, _leap_length(runner, len(sequence) - start, constraint))
+            call = lookahead.leap(token, count, constraint.mask() if constraint else None)
             if count <= room and _will_leap_on(lookahead.drawn, stop, constraint, speculator):
                 lookahead.queue()
-            picks = _verify(call, sampler, stop)
+            picks, _ = _verify(call, 0, sampler, stop)
             call.commit(count if picks[-1].token in stop else len(picks))  # only a later prompt needs a stop's state
             continue
-        call, picks = step(runner, sequence, new[-1], guesses, sampler, stop)
-        report.verifications += bool(guesses)
+        call, picks = step(runner, sequence, unread, guesses, sampler, stop)
+        report.verifications += bool(guesses.chain)
         report.guessed += len(picks) - 1
         if speculator:
-            speculator.observe(len(picks) - 1)
+            speculator.observe([pick.token for pick in picks[:-1]])
 
 
 def step(
-    runner: Runner, sequence: Sequence, token: int, guesses: list[int], sampler: Sampler, stop: Collection[int]
+    runner: Runner, sequence: Sequence, unread: list[int], guesses: Guesses, sampler: Sampler, stop: Collection[int]
 ) -> tuple[Call, list[Pick]]:
-    """Reads `token` and samples the next, and one more for each guess that this bears out."""
-    call = runner.forward(sequence, Inputs([token, *guesses], len(sequence)))
-    picks = _verify(call, sampler, stop)
-    call.commit(len(picks))
+    """Reads the `unread` tokens and samples the next, and one more for each guess that this bears out.
+
+    A right leaf lies in the wrong row of the caches, so it stays unread.
+    """
+    call = runner.forward(sequence, guesses.after(unread, len(sequence)))
+    picks, row = _verify(call, len(unread) - 1, sampler, stop)
+    call.commit(len(unread) + len(picks) - 1 - (row >= call.inputs.chain))
     return call, picks
 
 
-def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler) -> tuple[Call, Iterator[Pick]]:
-    """Reads a token and those that must follow it, and picks the next. Forced picks get their logits only on demand."""
-    call = runner.read(sequence, tokens)
+def skip(
+    runner: Runner, sequence: Sequence, unread: list[int], forced: list[int], sampler: Sampler
+) -> tuple[Call, Iterator[Pick]]:
+    """Reads tokens and those that must follow them, and picks the next. Forced picks get logits only on demand."""
+    call = runner.read(sequence, unread + forced)
     rows = cache(call.all_scores)
 
     def pick(row: int) -> Pick:
@@ -102,7 +109,7 @@ def skip(runner: Runner, sequence: Sequence, tokens: list[int], sampler: Sampler
             scores = call.scores(sampler.wants_candidates)
         return Pick(sampler.pick(scores), scores)
 
-    return call, map(pick, range(len(tokens)))
+    return call, map(pick, range(len(unread) - 1, len(call.inputs)))
 
 
 def _leap_length(runner: Runner, written: int, constraint: Constraint | None) -> int:
@@ -126,23 +133,18 @@ def _will_leap_on(
     return not (speculator and speculator.would_guess(drawn))
 
 
-def _worth_reading(runner: Runner, sequence: Sequence, forced: list[int]) -> list[int]:
-    """As many as the next call would take if they were a prompt."""
-    start = len(sequence)
-    return forced and forced[: next(runner.cut(sequence, start, start + 1 + len(forced))) - start - 1]
+def _worth_reading(runner: Runner, sequence: Sequence, length: int, forced: list[int]) -> list[int]:
+    """As many as the next call would take after a text's `length`, if they were a prompt."""
+    return forced and forced[: max(0, next(runner.cut(sequence, len(sequence), length + len(forced))) - length)]
 
 
-def _verify(call: Call, sampler: Sampler, stop: Collection[int]) -> list[Pick]:
-    """Samples after each token of a call, for as long as the next one is what was sampled."""
-    picks: list[Pick] = []
+def _verify(call: Call, row: int, sampler: Sampler, stop: Collection[int]) -> tuple[list[Pick], int]:
+    """Samples from a row on, for as long as the call has read what was sampled. Also gives the last pick's row."""
     rows = call.all_scores(sampler.wants_candidates)
-    for scores, guess in zip(rows, [*call.inputs.keys[1:], None], strict=True):
-        try:
-            picks.append(Pick(sampler.pick(scores), scores))
-        except NotFinite:
-            if picks:  # The sampler has counted them, so they go out first. The next call meets the fault again.
-                break
-            raise
-        if picks[-1].token != guess or guess in stop:
-            break
-    return picks
+    picks = [Pick(sampler.pick(rows[row]), rows[row])]
+    # The sampler has counted these, so they go out before a fault. The next call meets that again.
+    with suppress(NotFinite):
+        while picks[-1].token not in stop and (following := call.inputs.after(row, picks[-1].token)):
+            picks.append(Pick(sampler.pick(rows[following]), rows[following]))
+            row = following
+    return picks, row

@@ -1,20 +1,31 @@
 """Guesses tokens ahead, from the text so far or with the model's draft layer, where that promises a gain."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from runtime.bundle.ports import VERIFY_WIDTH
 from runtime.engine.drafter import Drafter, Leaning
 from runtime.engine.pace import Costs
 from runtime.engine.runner import Call, Runner
+from runtime.generation.guesses import Guesses, Leaf
 
 _LONGEST_MATCH = 32
 _MIN_GAIN, _MIN_CHANCE = 0.1, 0.1
+_NEXT_GUESS = 0.5
 _START_CREDIT, _MAX_CREDIT = 3.0, 8.0
 _GOOD_DRAFT = 0.8
 """The share of right guesses with which a draft layer must pay, to be tried at all."""
 _TRUST = {"draft": 0.9, "redraft": 0.55}
 """In the draft layer's confidence, at first. It is less where the layer has read a guess of its own."""
 _Kind = tuple[str, int]
+_LEAVES = "leaves", 5
+"""The kind of all leaves for the place of a wrong guess, taken together."""
+
+
+class _Proposal(NamedTuple):
+    guesses: Guesses = Guesses()
+    kinds: Sequence[_Kind] = ()
+    """Of the chain."""
 
 
 class Speculator:
@@ -40,7 +51,7 @@ class Speculator:
         self._text = "".join(map(chr, prompt))
         """The tokens as characters, for `str.rfind`."""
         self._records: dict[_Kind, tuple[float, float]] = {}
-        self._kinds: list[_Kind] = []
+        self._prompt_length, self._proposal = len(prompt), _Proposal()
         self._credit, self._drafted = _START_CREDIT, False
         self.drafting = self.drafter is not None and any(
             sum(_GOOD_DRAFT**depth for depth in range(guesses + 1)) > self._cost(guesses) + guesses * self._guess_cost
@@ -49,37 +60,39 @@ class Speculator:
         if self.drafter and self.drafting:
             self.drafter.start()
 
-    def propose(self, call: Call, new: Sequence[int], limit: int) -> list[int]:
-        """Up to `limit` guesses at what follows the `new` tokens, which `call` gave."""
-        self._text += "".join(map(chr, new))
-        limit, self._kinds, self._drafted = min(limit, VERIFY_WIDTH - 1), [], False
+    def propose(self, call: Call, reply: Sequence[int], unread: int, limit: int) -> Guesses:
+        """Up to `limit` guesses at what follows the `reply`, whose last `unread` tokens `call` did not commit."""
+        self._text += "".join(map(chr, reply[len(self._text) - self._prompt_length :]))
+        limit, self._proposal, self._drafted = min(limit, VERIFY_WIDTH - unread), _Proposal(), False
         if drafter := self.drafter if self.drafting else None:
-            drafter.follow(call, new[-1])
+            drafter.follow(call, *reply[-unread:])
         if limit < 1:
-            return []
-        tokens, kinds = self._look_up(self._text, limit)
-        length, gain = self._best_length(kinds)
+            return Guesses()
+        proposal, gain = self._best_part(self._look_up(self._text, limit))
         if drafter and gain < 2:
             drafted = self._draft(drafter, limit)
-            self._credit -= len(drafted[0]) * self._guess_cost
-            if (alternative := self._best_length(drafted[1]))[1] > gain:
-                (tokens, kinds), (length, gain) = drafted, alternative
+            self._credit -= len(drafted.kinds) * self._guess_cost
+            if (alternative := self._best_part(drafted))[1] > gain:
+                proposal, gain = alternative
             self._drafted = True
-        self._kinds = kinds[:length]
-        return tokens[:length]
+        self._proposal = proposal
+        return Guesses(chain := proposal.guesses.chain, proposal.guesses.leaves[: limit - len(chain)])
 
     def would_guess(self, new: Sequence[int]) -> bool:
         """Whether the text suggests what follows, if these tokens come next."""
-        _, kinds = self._look_up(self._text + "".join(map(chr, new)), VERIFY_WIDTH - 1)
-        return self._best_length(kinds)[0] > 0
+        return self._best_part(self._look_up(self._text + "".join(map(chr, new)), VERIFY_WIDTH - 1))[1] > _MIN_GAIN
 
-    def observe(self, accepted: int) -> None:
-        """Learns from the call that verified the last proposal, of which `accepted` tokens were right."""
-        for index, kind in enumerate(self._kinds[: accepted + 1]):
-            right, tried = self._record(kind)
-            self._records[kind] = 0.98 * right + (index < accepted), 0.98 * tried + 1
+    def observe(self, right: list[int]) -> None:
+        """Learns from the call that verified the last proposal, of which these tokens were `right`."""
+        guesses, kinds = self._proposal
+        for place, (token, kind) in enumerate(zip(guesses.chain, kinds, strict=True)):
+            self._note(kind, hit := right[place : place + 1] == [token])
+            if not hit:
+                if guesses.leaves:
+                    self._note(_LEAVES, len(right) > place)
+                break
         if self._drafted:
-            self._credit = min(self._credit + 1 + accepted - self._cost(len(self._kinds)), _MAX_CREDIT)
+            self._credit = min(self._credit + 1 + len(right) - self._cost(len(kinds)), _MAX_CREDIT)
             self.drafting = self._credit > 0
 
     @property
@@ -89,27 +102,36 @@ class Speculator:
     def _cost(self, guesses: int) -> float:
         return self._costs.call(self.runner.width_for(guesses + 1)) / self._unit
 
-    def _look_up(self, text: str, limit: int) -> tuple[list[int], list[_Kind]]:
+    def _look_up(self, text: str, limit: int) -> _Proposal:
         """What followed the latest earlier occurrence of the longest ending of the text."""
         matched, end, longest = 0, len(text) - 1, min(self.longest_match, len(text))
         while matched < longest and (at := text.rfind(text[-matched - 1 :], 0, end)) >= 0:
             matched += 1
             end = at + matched
         following = (text[end : end + limit] * limit)[:limit] if matched else ""
-        return list(map(ord, following)), [("match", _level(matched + i)) for i in range(len(following))]
+        kinds = [("match", _level(matched + i)) for i in range(len(following))]
+        return _Proposal(Guesses(list(map(ord, following))), kinds)
 
-    def _draft(self, drafter: Drafter, limit: int) -> tuple[list[int], list[_Kind]]:
-        tokens, kinds, chance = list[int](), list[_Kind](), 1.0
+    def _draft(self, drafter: Drafter, limit: int) -> _Proposal:
+        """The likeliest leaves come first."""
+        chain, kinds, leaves, chance = list[int](), list[_Kind](), dict[Leaf, float](), 1.0
         while True:
-            token, confidence = drafter.guess(self._leaning)
+            (token, confidence), *others = drafter.guess(self._leaning)
             if not confidence > 0:
-                return tokens, kinds
-            tokens.append(token)
+                break
+            if self.runner.takes_leaves:
+                leaves |= {Leaf(len(chain), other): chance * share for other, share in others}
+            chain.append(token)
             kinds.append(("redraft" if kinds else "draft", min(int(8 * confidence), 7)))
             chance *= self._chance(kinds[-1])
-            if len(tokens) == limit or chance < 0.5:
-                return tokens, kinds
-            drafter.follow_guess(tokens[-1])
+            if len(chain) == limit or chance < _NEXT_GUESS:
+                break
+            drafter.follow_guess(token)
+        return _Proposal(Guesses(chain, sorted(leaves, key=leaves.__getitem__, reverse=True)), kinds)
+
+    def _note(self, kind: _Kind, hit: bool) -> None:
+        right, tried = self._record(kind)
+        self._records[kind] = 0.98 * right + hit, 0.98 * tried + 1
 
     def _record(self, kind: _Kind) -> tuple[float, float]:
         """How often guesses of a kind were right and tried. It starts as four made-up tries."""
@@ -119,16 +141,19 @@ class Speculator:
         right, tried = self._record(kind)
         return right / tried
 
-    def _best_length(self, kinds: Sequence[_Kind]) -> tuple[int, float]:
-        """How many guesses to verify, and the expected gain."""
-        best, chance, expected = (0, _MIN_GAIN), 1.0, 1.0
+    def _best_part(self, proposal: _Proposal) -> tuple[_Proposal, float]:
+        """As much of it as is best to verify, and the expected gain."""
+        guesses, kinds = proposal
+        rescue = self._chance(_LEAVES) if guesses.leaves else 0
+        best, best_gain, chance, expected = 0, _MIN_GAIN, 1.0, 1.0
         for length, kind in enumerate(kinds, 1):
-            if (chance := chance * self._chance(kind)) < _MIN_CHANCE:
+            before, chance = chance, chance * self._chance(kind)
+            if (step := chance + (before - chance) * rescue) < _MIN_CHANCE:
                 break
-            expected += chance
-            if (gain := expected - self._cost(length)) > best[1]:
-                best = length, gain
-        return best
+            expected += step
+            if (gain := expected - self._cost(length)) > best_gain:
+                best, best_gain = length, gain
+        return _Proposal(guesses.first(best), kinds[:best]), best_gain
 
 
 def _first_chance(name: str, level: int) -> float:

@@ -39,10 +39,10 @@ def test_the_draft_layer_guesses_as_on_the_cpu(best, tiny_checkpoint, tmp_path, 
     for decoder in (open_program(bundle.folder, name, 64) for name in ("cpu", best)):
         drafter = Drafter(decoder.runner, decoder.sequence)
         drafter.follow(decoder.runner.read(decoder.sequence, tokens[:-1]), tokens[-1])
-        guesses.append([drafter.guess()[0]])
+        guesses.append([drafter.guess()[0][0]])
         for _ in range(3):
             drafter.follow_guess(guesses[-1][-1])
-            guesses[-1].append(drafter.guess()[0])
+            guesses[-1].append(drafter.guess()[0][0])
     assert guesses[0] == guesses[1]
 
 

@@ -18,24 +18,26 @@ def simulate(text, prompt, row_cost, draft_accuracy=None, leap_cost=None):
     def guess(leaning):
         clock.now += 0.2
         ahead.append(text[min(at + len(ahead), len(text) - 1)] + (random.random() > draft_accuracy))
-        return ahead[-1], 0.6
+        return [(ahead[-1], 0.6)]
 
     drafter = SimpleNamespace(follow=lambda call, token: ahead.clear(), follow_guess=lambda token: None, guess=guess)
     drafter.start = ahead.clear
     costs = Costs(calls={1: 1, 16: 1 + 15 * row_cost}, guess=0.2, leap=leap_cost or 1)
-    speculator = Speculator(SimpleNamespace(width_for=int), drafter if draft_accuracy else None, costs)
+    speculator = Speculator(
+        SimpleNamespace(width_for=int, takes_leaves=False), drafter if draft_accuracy else None, costs
+    )
     for reply in range(prompt, len(text), 200):
-        at, new, end = reply + 1, [text[reply]], min(reply + 200, len(text))
+        at, end = reply + 1, min(reply + 200, len(text))
         speculator.start(text[:reply], leap_cost is not None, None)
         while at < end:
-            guesses = speculator.propose(None, new, end - at - 1)
+            guesses = speculator.propose(None, text[reply:at], 1, end - at - 1).chain
             if leap_cost and not guesses and not speculator.drafting:
                 clock.now += leap_cost * (count := min(8, end - at))
             else:
                 count = 1 + next((i for i, token in enumerate(guesses) if token != text[at + i]), len(guesses))
                 clock.now += 1 + row_cost * len(guesses)
-                speculator.observe(count - 1)
-            new, at = text[at : at + count], at + count
+                speculator.observe(guesses[: count - 1])
+            at += count
     return clock.now / (len(text) - prompt)
 
 
@@ -72,5 +74,5 @@ def test_the_trained_draft_layer_predicts_the_token_after_next(tiny_bundle):
     decoder, right = open_program(tiny_bundle, "cpu", speculate=True), []
     for position in range(len(tokens) - 2):
         decoder.drafter.follow(decoder.runner.read(decoder.sequence, [tokens[position]]), tokens[position + 1])
-        right.append(decoder.drafter.guess()[0] == tokens[position + 2])
+        right.append(decoder.drafter.guess()[0][0] == tokens[position + 2])
     assert np.mean(right[len(prompt) :]) > 0.4

@@ -28,6 +28,7 @@ def _transfer_graph() -> onnx.ModelProto:
 _DML = Target(
     "dml",
     widths=(1, 16, 64, 128, 256, 512),
+    leaves=True,
     one_way_prompts=True,
     products=torch.float16,
     feed=torch.float16,

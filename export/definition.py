@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from export.checkpoint import Checkpoint, same
 from export.config import AttentionConfig, Config
 from export.layers import Head, RMSNorm, linear
+from export.tower import Tower
+from runtime.bundle.vision import TOWER
 from runtime.errors import DeltaportError, describe
 
 HEAD = "lm_head.weight"
@@ -76,7 +78,7 @@ class Weights:
 
 
 class Definition[C: Config](ABC):
-    """A model that is loaded one part at a time: each layer, the head's vectors, and the draft layer if it has one.
+    """A model that is loaded one part at a time: each layer, the head's vectors, any draft layer, any tower's parts.
 
     The embedding and the output table are never loaded whole. They are read by rows from the checkpoint.
     """
@@ -84,6 +86,9 @@ class Definition[C: Config](ABC):
     config_type: type[C]
     ignored: ClassVar[tuple[str, ...]] = ("v_head.summary.",)
     """Parts of the names of tensors that cannot affect the text model's logits, such as TRL's value head."""
+
+    tower: Tower | None = None
+    """The vision tower, once it has been added."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Checks the config and every tensor's name and shape, and reads only those that it will skip."""
@@ -124,6 +129,16 @@ class Definition[C: Config](ABC):
         """The checkpoint's multi-token prediction layer."""
         return None
 
+    def find_tower(self) -> Tower | None:
+        """The checkpoint's vision tower, whose tensors must be among the `ignored`."""
+        return None
+
+    def add_tower(self, tower: Tower) -> None:
+        for part in tower.parts:
+            tower.assemble(part, Weights(self.checkpoint, torch.device("meta")))
+        self.tower = tower
+        self.parts += tower.parts
+
     @property
     def embedding_name(self) -> str:
         return "model.embed_tokens.weight"
@@ -136,6 +151,10 @@ class Definition[C: Config](ABC):
     def parts(self) -> list[str]:
         has_draft = self.draft(Weights(self.checkpoint, torch.device("meta"))) is not None
         return [f"layers.{index}" for index in range(self.depth)] + ["head"] + ["draft"] * has_draft
+
+    @property
+    def text_parts(self) -> list[str]:
+        return [part for part in self.parts if not part.startswith(TOWER)]
 
     def load(self, part: str, device: str | torch.device = "cpu") -> Any:
         """One of `parts` as a module, in float32."""
@@ -183,6 +202,8 @@ class Definition[C: Config](ABC):
                     weights.redundant(name, c.frequencies, c.rope_parameters.unscaled(c.head_size))
 
     def _assemble(self, part: str, weights: Weights) -> nn.Module:
+        if self.tower and part.startswith(TOWER):
+            return self.tower.assemble(part, weights)
         kind, _, index = part.partition(".")
         if kind == "head":
             head = self.head(weights)

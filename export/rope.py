@@ -11,7 +11,7 @@ from runtime.bundle import Record
 
 
 class Rope(Record):
-    """`rope_parameters`, as transformers reads them. With text alone, the axes of multimodal RoPE coincide."""
+    """`rope_parameters`, as transformers reads them."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
@@ -23,6 +23,7 @@ class Rope(Record):
     max_position_embeddings: PositiveInt
     original_max_position_embeddings: PositiveInt
     factor: PositiveFloat | None = None
+    mrope_section: tuple[int, int, int] = (11, 11, 10)
     # Llama 3
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0

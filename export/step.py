@@ -30,6 +30,10 @@ class Step:
         slots = torch.arange(context or tokens, dtype=torch.int32, device=device)
         return cls(slots[:tokens], slots)
 
+    @property
+    def rotary_positions(self) -> Tensor:
+        return self.positions
+
     def then(self, tokens: int) -> Self:
         """The step that continues this one."""
         return replace(self, positions=self.slots[int(self.positions[-1]) + 1 :][:tokens])

@@ -10,6 +10,7 @@ from runtime.model import SamplingOptions
 from runtime.terminal import commands
 from runtime.terminal.console import note, read_entries, read_lines
 from runtime.terminal.options import add_model_options, describe_model, load_model, positive, use_utf8
+from runtime.text.pictures import Picture
 
 BASE_MODEL_TOKENS = 256
 """A base model may never stop by itself."""
@@ -20,6 +21,7 @@ def make_parser() -> ArgumentParser:
     add_model_options(parser)
     add = parser.add_argument
     add("--prompt", metavar="TEXT", help="answer this one message and exit; - reads it from standard input")
+    add("--image", action="append", default=[], metavar="FILE", help="a picture for the first message; may be repeated")
     add("--system", metavar="TEXT", help="the system prompt")
     add("--load", metavar="FILE", help="resume a saved chat")
     add("--think", action=BooleanOptionalAction, help="reason before answering (default: as the template has it)")
@@ -61,7 +63,8 @@ def main() -> None:
         raise DeltaportError("the prompt is empty")
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     sampling = {name: given[name] for name in SamplingOptions.__annotations__ if name in given}
-    Sampling(**sampling)  # Refuses bad values before the long load.
+    Sampling(**sampling)  # Refuses bad values before the long load, as the next line does for missing files.
+    pictures = [Picture.of(file, paths=True) for file in arguments.image]
 
     model = load_model(arguments)
     note(describe_model(model))
@@ -72,6 +75,8 @@ def main() -> None:
     chat = Conversation(model, max_tokens=max_tokens, reasoning_budget=arguments.reasoning_budget, **sampling)
     if arguments.load:
         commands.load(chat, arguments.load)
+    for picture in pictures:
+        chat.attach(picture)
     if arguments.system is not None:
         chat.system = arguments.system
     if arguments.think is not None or arguments.reasoning_budget:

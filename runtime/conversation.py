@@ -1,7 +1,7 @@
 """A chat that keeps its own history, makes room when the context fills, and can be saved."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 from runtime.errors import DeltaportError
 from runtime.model import Model
 from runtime.reply import Reply
-from runtime.text.messages import Message, Tool
+from runtime.text.gallery import TooManyPictures
+from runtime.text.messages import Message, Shown, Tool
+from runtime.text.pictures import Picture, Source
 from runtime.text.prompt import UNKNOWN, PromptTooLong
 from runtime.text.saved import SavedChat, read_state
 
@@ -22,23 +24,27 @@ class Conversation:
         """What the model sees after the system prompt."""
         self.dropped: list[Message] = []
         """The oldest turns, which no longer fit in the context. They are still saved."""
+        self.attached: list[Picture] = []
+        """The pictures that the next question will show."""
         self._ran_out: Message | None = None
         """The latest reply, if it filled the context."""
 
     @contextmanager
-    def ask(self, text: str | None = None) -> Iterator[Reply]:
-        """Starts the reply to `text`, or without it a new reply to the last question.
+    def ask(self, text: str | None = None, images: Iterable[Source] = ()) -> Iterator[Reply]:
+        """Starts the reply to `text` and the `images` before it, or without either a new reply to the last question.
 
         The history gets as much of the reply as the `with` block reads. If the reply cannot start, nothing changes.
         """
-        if text is None:
+        pictures = [Picture.of(image, paths=True) for image in images]
+        if retries := text is None and not pictures:
             if not (starts := _turn_starts(self.messages)):
                 raise DeltaportError("there is no question to answer again")
             history = self.messages[: starts[-1] + 1]
         else:
-            history = [*self.messages, Message(role="user", content=text)]
+            history = [*self.messages, _question(text or "", self.attached + pictures)]
         first = self._first_kept(history)
         reply = self.model.chat(self._with_system(history[first:]), think=self.think, **self.options)
+        self.attached = self.attached if retries else []
         try:
             yield reply
         finally:
@@ -47,9 +53,15 @@ class Conversation:
             self._ran_out = self.messages[-1] if reply.finish == "context" else None
             reply.close()
 
+    def attach(self, image: Source) -> None:
+        """Adds a picture to the next question. One that the model cannot read is refused now."""
+        pictures = [*self.attached, Picture.of(image, paths=True)]
+        self.model.count_tokens([_question("", pictures)])
+        self.attached = pictures
+
     def clear(self) -> None:
         """Forgets every turn, and keeps the system prompt."""
-        self.messages, self.dropped = [], []
+        self.messages, self.dropped, self.attached = [], [], []
 
     def save(self, file: str | Path) -> None:
         chat = SavedChat(system=self.system, think=self.think, dropped=self.dropped, messages=self.messages)
@@ -86,7 +98,7 @@ class Conversation:
     def _fits(self, history: list[Message], limit: int) -> bool:
         try:
             self.model.tokenizer.chat_prompt(self._with_system(history), limit + 1, self._tools, **self._variables)
-        except PromptTooLong:
+        except PromptTooLong, TooManyPictures:
             return False
         return True
 
@@ -100,6 +112,10 @@ class Conversation:
 
     def _with_system(self, history: list[Message]) -> list[Message]:
         return [Message(role="system", content=self.system), *history] if self.system else history
+
+
+def _question(text: str, pictures: list[Picture]) -> Message:
+    return Message(role="user", content=text, pictures=[Shown(picture=each) for each in pictures] or None)
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:

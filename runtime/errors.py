@@ -19,13 +19,14 @@ class DeltaportError(Exception):
 
 
 class PromptTooLong(DeltaportError):
-    def __init__(self, count: str, context: int, maximum: int | None) -> None:
+    def __init__(self, count: str, context: int, maximum: int | None, pictures: bool = False) -> None:
         """`count` is the prompt's length as it is to be shown, and `maximum` the model's longest context."""
         if maximum is not None and context >= maximum:
             advice = "Shorten it: no --context (context= in Python) can be larger for this model"
         else:
             advice = "Shorten it, or raise --context (context= in Python)"
             advice += f" up to this model's maximum of {maximum:,}" if maximum else ""
+        advice += ". With a lower --image-tokens (image_tokens=), its pictures take less" * pictures
         super().__init__(
             f"the prompt has {count} tokens, which leaves no room for a reply in a context of {context:,}. {advice}"
         )

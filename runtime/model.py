@@ -22,6 +22,7 @@ from runtime.guide import Grammar, Guide
 from runtime.limits import return_freed_memory
 from runtime.providers.device import Wishes
 from runtime.reply import Reply, Request
+from runtime.text.gallery import IMAGE_TOKENS
 from runtime.text.grammar import Format, ToolChoice, write_grammar
 from runtime.text.messages import Messages, Tool
 from runtime.text.parser import Calling, Part, ReplyParser
@@ -72,10 +73,14 @@ class Model:
         adapter: int | str | None = None,
         speculate: bool = True,
         state_budget: int = STATE_BUDGET,
+        image_tokens: int = IMAGE_TOKENS,
     ) -> Self:
-        """`adapter` is a GPU's index or a part of its name. `state_budget` bounds the bytes of kept states."""
+        """`adapter` is a GPU's index or a part of its name. `state_budget` bounds the bytes of kept states.
+
+        A picture is scaled down to at most `image_tokens`.
+        """
         bundle = Bundle.open(folder)
-        tokenizer = Tokenizer.open(bundle)
+        tokenizer = Tokenizer.open(bundle, image_tokens)
         engine = open_engine(bundle, provider, context, Wishes(adapter, threads, speculate))
         for note in engine.notes:
             logger.warning(note)
@@ -128,6 +133,11 @@ class Model:
     def can_think(self) -> bool:
         """Whether the chat template provides for reasoning."""
         return self.tokenizer.can_think
+
+    @property
+    def can_see(self) -> bool:
+        """Whether the bundle has a vision tower."""
+        return self.bundle.manifest.vision is not None
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """Returns float32 (len(token_ids), vocabulary), computed from an empty state."""

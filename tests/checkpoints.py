@@ -14,6 +14,7 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+VISION_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 COMMON = {"vocab_size": 288, "hidden_size": 64, "max_position_embeddings": 65536, "eos_token_id": 256}
 ATTENTION = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
 
@@ -41,7 +42,9 @@ def llama(**changes):
 def save_random(config, folder, seed=0, dtype=torch.float32, words=0):
     """Writes a checkpoint with a ChatML template and a tokenizer of bytes and unused `words`. Returns its folder."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    sees = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for parameter in model.parameters():
             spread = 0.2 if parameter.ndim == 1 else 0.8 * parameter.shape[-1] ** -0.5
@@ -51,7 +54,7 @@ def save_random(config, folder, seed=0, dtype=torch.float32, words=0):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{index}" for index in range(words)]
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *VISION_TOKENS * sees])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
     (folder / "chat_template.jinja").write_text(CHATML, newline="\n")

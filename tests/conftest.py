@@ -69,6 +69,13 @@ def drafting(tmp_path_factory):
     return save_drafting(tmp_path_factory.mktemp("drafting"))
 
 
+@pytest.fixture(scope="session")
+def seeing_checkpoint(tmp_path_factory):
+    from tests.sights import save_seeing
+
+    return save_seeing(tmp_path_factory.mktemp("seeing", numbered=False))
+
+
 @pytest.fixture(scope="module")
 def cpu_programs_only():
     """For modules whose own builds never reach a GPU. Tracing its graphs is most of a small build."""
@@ -114,6 +121,11 @@ def tiny_bundle(make_bundle, tiny_checkpoint):
 @pytest.fixture(scope="session")
 def random_bundle(make_bundle, random_checkpoint):
     return make_bundle(random_checkpoint, "rtn")
+
+
+@pytest.fixture(scope="session")
+def seeing_bundle(make_bundle, seeing_checkpoint):
+    return make_bundle(seeing_checkpoint, "rtn")
 
 
 @pytest.fixture(autouse=True)

@@ -17,18 +17,18 @@ TOKENS = random_tokens(25)
 class Prediction(torch.nn.Module):
     """norm(layer(fc([norm(embedding of token t + 1); norm(final hidden state at t)]))), which the head then reads."""
 
-    def __init__(self):
+    def __init__(self, **changes):
         super().__init__()
-        config = qwen(num_hidden_layers=1, layer_types=["full_attention"])
+        config = qwen(num_hidden_layers=1, layer_types=["full_attention"], **changes)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = Qwen3_5RMSNorm(64), Qwen3_5RMSNorm(64)
         self.fc, self.model = torch.nn.Linear(128, 64, bias=False), transformers.Qwen3_5TextModel(config)
         self.model.embed_tokens = None
         for parameter in self.requires_grad_(False).parameters():
             parameter += (0.4 if parameter.ndim == 1 else 0.1) * torch.randn_like(parameter)
 
-    def forward(self, embedded, hidden):
+    def forward(self, embedded, hidden, **options):
         joined = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], -1))
-        return self.model(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0]
+        return self.model(inputs_embeds=joined[None], use_cache=False, **options).last_hidden_state[0]
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.runtime.scripted import PATIENCE
+from tests.sights import noise
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,3 +50,10 @@ def test_the_tool_is_called_through_the_server_command(tiny_bundle):
             server.terminate()
     assert call == 'get_weather({"city": "Paris"}) -> {"celsius": 21}'
     assert answer == "It is 21 degrees in Paris."
+
+
+def test_the_picture_is_read_once(seeing_bundle, tmp_path):
+    noise(160, 120).save(photo := tmp_path / "photo.jpg")
+    printed = sample("describe_picture.py", seeing_bundle, photo, "What colour is it?")
+    (first, _), (second, _) = re.findall(r"\[(\d+) of (\d+) tokens reused", printed)
+    assert (int(first), int(second) > 20 * 15) == (0, True)

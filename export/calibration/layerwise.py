@@ -16,7 +16,9 @@ from export.step import Step
 from quantize.formats import FINE, ORDER, Format, QuantizedMatrix
 from quantize.products import FastLinears, linear
 from runtime.bundle import Bundle
+from runtime.bundle.vision import View
 from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
+from runtime.engine.tower import patches
 
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
@@ -60,6 +62,18 @@ class FloatModel:
             states = [run_layer(layer, x).cpu() for x in states]
             del layer
         return states
+
+    def see(self, view: View) -> Tensor:
+        """The vision tower's embeddings (tokens, hidden)."""
+        tower = self.definition.tower
+        assert tower
+        inputs = {name: torch.from_numpy(x).to(self.device) for name, x in patches(view, tower.vision).items()}
+        first, *blocks, last = tower.parts
+        x = self.load(first)(inputs["pixels"], inputs["shares"])
+        for block in map(self.load, blocks):
+            keys, values = (rows.transpose(0, 1)[None] for rows in block.project(x, inputs["places"]))
+            x = block(x, inputs["places"], keys, values, torch.tensor(False, device=self.device))
+        return self.load(last)(x)
 
     def logits(self, states: Tensor) -> Tensor:
         """(tokens, table rows), from the last layer's output (tokens, hidden)."""

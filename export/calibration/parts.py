@@ -25,6 +25,7 @@ from quantize.rounding import round_to_nearest, sample_rows
 from quantize.tables import calibrate_table, search_grids
 from quantize.ternary import ternary_results
 from quantize.trials import PlainRounding, token_errors
+from runtime.bundle.vision import TOWER
 from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
 
 
@@ -107,6 +108,9 @@ class CalibratedParts(PlainParts):
     """(2, windows, length, hidden): the next layer's input in the quantized model, and in the float one."""
 
     def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterator[Result]:
+        if part.startswith(TOWER):  # no text reaches it
+            yield from super().quantize(part, module, formats)
+            return
         if part == "draft":
             yield from self._quantize_draft(module, formats)
             return

@@ -89,6 +89,8 @@ class Planner:
             raise DeltaportError(
                 f"the model cannot be built within {size(self.settings.max_size)}: "
                 f"at the smallest formats {subject} {nbytes:,} bytes ({size(nbytes)})"
+                + ". --no-vision leaves out its vision tower"
+                * bool(self.source.definition.tower)
             )
 
     def _payload(self, formats: Formats) -> int:

@@ -1,4 +1,4 @@
-"""Qwen3.5, 3.6 and 3.8: the text model, from the multimodal or the text-only layout."""
+"""Qwen3.5, 3.6 and 3.8, from the multimodal or the text-only layout."""
 
 from typing import Any, ClassVar, Literal
 
@@ -7,8 +7,10 @@ from torch import nn
 
 from export.config import LayerTypes, Size, StandardAttentionConfig
 from export.definition import Definition, Weights
+from export.families.qwen3_5_vision import FIRST_TENSOR, Qwen35Tower
 from export.families.shared import Projections, head_options, mlp
 from export.layers import Attention, Block, Branch, Draft, GatedDeltaNet, Head, Residual, RMSNorm, ShortConv, linear
+from export.tower import Tower
 
 
 class Qwen35Config(StandardAttentionConfig):
@@ -48,7 +50,7 @@ class Qwen35Config(StandardAttentionConfig):
 
 class Qwen35(Definition[Qwen35Config]):
     config_type: type[Qwen35Config] = Qwen35Config
-    ignored = (*Definition.ignored, ".visual.")  # text never reaches the vision tower
+    ignored = (*Definition.ignored, ".visual.")
 
     @property
     def root(self) -> str:
@@ -72,6 +74,10 @@ class Qwen35(Definition[Qwen35Config]):
             return None
         norms = self.norm(w, "pre_fc_norm_embedding"), self.norm(w, "pre_fc_norm_hidden")
         return Draft(*norms, w.linear("fc", self.hidden, 2 * self.hidden), self.block(w.at("layers.0"), attends=True))
+
+    def find_tower(self) -> Tower | None:
+        roots = [name.removesuffix(FIRST_TENSOR) for name in self.checkpoint.entries if name.endswith(FIRST_TENSOR)]
+        return Qwen35Tower(self.checkpoint, roots[0], self.config) if roots else None
 
     def norm(self, w: Weights, name: str, size: int | None = None) -> RMSNorm:
         return w.norm(name, size or self.hidden, self.config.rms_norm_eps, offset=1)

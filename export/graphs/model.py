@@ -75,8 +75,8 @@ class TracedModel:
         If it `verifies`, it writes a tape of the few values from which a second graph, `commit`, computes the
         recurrent states after any number of those tokens.
         """
-        with self._tracing() as tracer:
-            step = TracedStep(tracer, width, self.definition.hidden, verifies=verifies)
+        with self.tracing() as tracer:
+            step = TracedStep(tracer, width, self.definition, verifies=verifies)
             if leaves:
                 step.depths = tracer.input("depths", (width,), torch.int32, Signal(kind="depths"))
             x = step.embedded
@@ -94,7 +94,7 @@ class TracedModel:
 
     def decoder(self, vocabulary: int, embeds: bool = True) -> onnx.ModelProto:
         """The whole model as one standard decoder. Unless it `embeds`, it takes embeddings in place of token ids."""
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             if embeds:
                 x = self._embedded(tracer, tracer.input(ports.IDS, (1, TOKENS), torch.int64).int().flatten())
             else:
@@ -109,14 +109,14 @@ class TracedModel:
 
     def reset(self) -> onnx.ModelProto:
         """Fills the recurrent states of the bodies with zeros where they are, which is much quicker than an upload."""
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             zero = tracer.input("zero", (1,), port=Signal(kind="zero"))
             zeros = {name: zero.expand(state.shape) for name, state in self.states.items()}
         return tracer.builder.cut(self._next(tracer, zeros))
 
     def move(self) -> onnx.ModelProto:
         """Copies the recurrent states to another set of buffers."""
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             states = {name: tracer.input(name, state.shape) for name, state in self.states.items()}
         return tracer.builder.cut(self._next(tracer, states))
 
@@ -130,7 +130,7 @@ class TracedModel:
 
     def head(self, vocabulary: int) -> onnx.ModelProto:
         """Logits for any number of rows. On a GPU also the best few of each row, so that the rest can stay there."""
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             logits = self._logits(tracer, self._hidden(tracer, TOKENS), self.definition.table_rows)
             outputs = {"logits": logits.float()}
             if self.target.candidates:
@@ -139,7 +139,7 @@ class TracedModel:
 
     def sieve(self, vocabulary: int) -> onnx.ModelProto:
         """The head for one row, whose candidates are the best that a constraint allows."""
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             logits = self._logits(tracer, self._hidden(tracer, 1), self.definition.table_rows)
             banned = tracer.input("banned", (math.ceil(vocabulary / 8),), torch.int32, Signal(kind="banned"))
             candidates = self._candidates(lookahead.sieved(logits[:, :vocabulary], banned), vocabulary)
@@ -148,7 +148,7 @@ class TracedModel:
 
     def shortlist(self, rows: int) -> onnx.ModelProto:
         """The logits of the head's first `rows` for one hidden state, and then that state, to be read at once."""
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             hidden = self._hidden(tracer, 1)
             shortlist = torch.cat([self._logits(tracer, hidden, rows).float(), hidden], 1)
         return tracer.builder.cut(self._signals(tracer, shortlist=shortlist))
@@ -159,8 +159,8 @@ class TracedModel:
         A graph for prompts only fills the caches, which takes a third of the work.
         """
         head = self.parts["head"]
-        with self._tracing() as tracer:
-            step = TracedStep(tracer, width, self.definition.hidden, "draft.")
+        with self.tracing() as tracer:
+            step = TracedStep(tracer, width, self.definition, "draft.")
             hidden = self._hidden(tracer, width)
             if width == VERIFY_WIDTH and "depths" in self.ports:
                 hidden = hidden.index_select(0, tracer.input("path", (width,), torch.int32, Signal(kind="path")))
@@ -171,7 +171,7 @@ class TracedModel:
 
     def embed(self) -> onnx.ModelProto:
         """Makes `feed` and `count` from one small upload. Each row has a token, its four digits, and the count."""
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             tokens, digits, counts = tracer.input("ids", (TOKENS, 6), port=Signal(kind="ids")).split([1, 4, 1], 1)
             outputs = {"feed": self._feed(tracer, tokens, digits), "count": counts[:1].flatten().int()}
         return tracer.builder.cut({name: tracer.name(value) for name, value in outputs.items()})
@@ -179,7 +179,7 @@ class TracedModel:
     def advance(self, vocabulary: int) -> onnx.ModelProto:
         """Makes the feed of the next token from the head's candidates and a plan, and renews the plan."""
         layout = plan_layout(vocabulary)
-        with self._tracing() as tracer:
+        with self.tracing() as tracer:
             candidates = tracer.input("candidates", (1, 2 * min(CANDIDATES, vocabulary)))
             row = tracer.input("plan", (1, sum(layout.values())), port=Signal(kind="plan"))
             plan = dict(zip(layout, row.split(list(layout.values()), 1), strict=True))
@@ -233,7 +233,7 @@ class TracedModel:
         return tracer.input("hidden", (width, self.definition.hidden), port=Signal(kind="hidden"))
 
     @contextmanager
-    def _tracing(self) -> Iterator[Tracer]:
+    def tracing(self) -> Iterator[Tracer]:
         tracer = Tracer(self.target, self.tensors, self.matrices)
         for part, module in self.parts.items():
             for key, tensor in module.state_dict(keep_vars=True).items():

@@ -16,6 +16,7 @@ from export.graphs.lengths import TOKENS
 from export.graphs.model import TracedModel
 from export.graphs.target import Key, Target
 from export.graphs.targets import TARGETS, genai
+from export.graphs.tower import tower_graphs
 from runtime.bundle import Graph, Program, StoredMatrix, StoredTensor
 from runtime.bundle.ports import COMMON_TOKENS
 from runtime.errors import DeltaportError
@@ -37,7 +38,7 @@ def write_programs(
     weights_digest: str = "",
 ) -> dict[str, Program]:
     """Equal graphs share one file. Fails if a provider that every bundle has would not run one of its own whole."""
-    parts = {part: definition.load(part, "meta") for part in definition.parts}
+    parts = {part: definition.load(part, "meta") for part in definition.text_parts}
     ternary = any(matrix.bits == 2 for matrix in matrices.values())
     files: dict[bytes, str] = {}
     programs: dict[str, Program] = {}
@@ -82,7 +83,7 @@ def write_decoder(
     folder: Path,
 ) -> None:
     """The genai format's one graph, in place of the programs."""
-    parts = {part: definition.load(part, "meta") for part in definition.parts}
+    parts = {part: definition.load(part, "meta") for part in definition.text_parts}
     graph = TracedModel(definition, parts, tensors, matrices, genai.TARGET).decoder(vocabulary)
     (folder / GRAPH).write_bytes(_finish(graph, genai.TARGET, GRAPH).SerializeToString())
 
@@ -108,6 +109,8 @@ def _trace(model: TracedModel, vocabulary: int) -> Iterator[tuple[Key, onnx.Mode
         yield ("reset", None), model.reset()
     if model.states and target.one_way_prompts:
         yield ("move", None), model.move()
+    if tower := model.definition.tower:
+        yield from tower_graphs(model, tower)
 
 
 def _finish(graph: onnx.ModelProto, target: Target, file: str) -> onnx.ModelProto:

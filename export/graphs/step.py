@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from export import ops
+from export.definition import Definition
 from export.graphs import leaves
 from export.graphs.kernels import first_rows
 from export.graphs.lengths import CONTEXT
@@ -16,9 +17,12 @@ from runtime.bundle.ports import DIGIT_BASE, VERIFY_WIDTH, Cache, Feed, Signal, 
 
 
 class TracedStep(Step):
-    def __init__(self, tracer: Tracer, width: int, hidden: int, prefix: str = "", verifies: bool = False) -> None:
+    def __init__(
+        self, tracer: Tracer, width: int, model: Definition[Any], prefix: str = "", verifies: bool = False
+    ) -> None:
         """If it `verifies`, its outputs are right for all tokens, whatever `count` the states are taken at."""
         self.tracer, self.prefix, self.verifies = tracer, prefix, verifies
+        hidden, self._tower = model.hidden, model.tower
         feed = tracer.input("feed", (width, hidden + 4), tracer.target.feed, Feed(numbers=("slot", "position")))
         embedded, *digits = feed.split([hidden, 2, 2], 1)
         self.places, positions = ((x.float() @ torch.tensor([[DIGIT_BASE], [1.0]])).int().flatten() for x in digits)
@@ -32,6 +36,14 @@ class TracedStep(Step):
         self.after_count: dict[str, Tensor] = {}
         """The states after the first `count` tokens."""
         self._declared = 0
+
+    @property
+    def rotary_positions(self) -> Tensor:
+        """With a vision tower, some pairs add a token's row in its picture, and some its column."""
+        if self._tower is None:
+            return self.positions
+        offsets = self.tracer.input("offsets", (len(self.positions), 2), port=Signal(kind="offsets"))
+        return offsets @ self._tower.axes + self.positions.float()[:, None]
 
     def recur(self, owner: nn.Module, name: str, shape: tuple[int, ...], update: Recurrence, *rows: Tensor) -> Tensor:
         tracer, port = self.tracer, State(shape=(1, *shape))

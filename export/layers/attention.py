@@ -49,7 +49,7 @@ class Attention(Branch):
         if self.norm is not None:
             qk = self.norm(qk)
         if self.frequencies is not None:
-            qk = ops.rotate(qk.float(), *ops.rotation(step.positions, self.frequencies))
+            qk = ops.rotate(qk.float(), *ops.rotation(step.rotary_positions, self.frequencies))
         q, k = qk.to(v.dtype).split([self.heads, self.kv_heads], 1)
         output = step.attend(self, q, k, v)
         output = (output * gate[0].sigmoid() if gate else output).flatten(1)

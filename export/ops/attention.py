@@ -10,8 +10,13 @@ from export.ops.library import custom_op
 
 
 def rotation(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, (tokens, pairs). Whole turns are dropped first: a GPU's sine is exact only near zero."""
-    turns = positions.float()[:, None] * (frequencies.to(positions.device) / math.tau)
+    """Cosines and sines (tokens, pairs), from a position for each token or for each of its pairs.
+
+    Whole turns are dropped first: a GPU's sine is exact only near zero.
+    """
+    turns = (positions.float()[:, None] if positions.ndim == 1 else positions) * (
+        frequencies.to(positions.device) / math.tau
+    )
     angles = (turns - turns.floor()) * math.tau
     return angles.cos(), angles.sin()
 

@@ -20,7 +20,7 @@ from export.graphs import write_decoder, write_programs
 from export.graphs.targets import genai
 from export.pipeline.excerpt import GENAI, cpu_session
 from export.pipeline.layout import Layout, Shapes
-from export.pipeline.parity import check_graphs
+from export.pipeline.parity import check_graphs, check_tower
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import Settings, pick_device
 from export.pipeline.source import Source
@@ -31,6 +31,7 @@ from runtime import Model
 from runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest, Program, Record
 from runtime.bundle.integrity import digest
 from runtime.engine import selftest
+from runtime.engine.tower import probe, sample
 from runtime.errors import DeltaportError
 from runtime.limits import memory_limit, return_freed_memory
 from runtime.providers.device import VERSION
@@ -78,6 +79,7 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
         vocabulary=source.chat.vocabulary,
         max_context=definition.max_context,
         chat=source.chat.settings,
+        vision=definition.tower.vision if definition.tower else None,
         files=_digests(folder),
         tensors=layout.tensors,
         matrices=layout.matrices,
@@ -88,9 +90,12 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
     bundle, device = Bundle(folder, manifest), pick_device(settings.device)
     stored = StoredModel(definition, device, bundle)
     if settings.format == "bundle":
-        selftest.record(bundle, partial(_logits, stored))
+        picture = sample(stored.see(probe(manifest.vision)).cpu().numpy()) if manifest.vision else None
+        selftest.record(bundle, partial(_logits, stored), picture)
     checked = _checked(bundle, settings)
     check_graphs(StoredModel(definition, torch.device("cpu"), bundle), Layout.of(shapes, {}), checked)
+    if manifest.vision:
+        check_tower(bundle)
     write = workspace.write_manifest if settings.format == "bundle" else workspace.write_record
     write(manifest := manifest.model_copy(update={"files": _digests(folder)}))
     if settings.check:

@@ -16,6 +16,7 @@ from export.pipeline.progress import duration, size
 from export.pipeline.settings import WINDOW, Settings
 from export.pipeline.workspace import Workspace
 from quantize.products import linear
+from runtime.bundle.vision import TOWER
 from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
 from runtime.limits import memory_limit
@@ -59,6 +60,8 @@ class Estimate:
                 factoring += count * columns**3 / 2
             squares = [columns**2 for _, columns in matrices]
             work[part] = 1.0 + weights * ROUNDING_WORK
+            if part.startswith(TOWER):  # which is only rounded
+                continue
             if settings.quant == "awq":
                 passes = 0 if part == "head" else 2.5
                 feedback = weights * FEEDBACK_WORK + 2 * sum(rows * columns**2 for rows, columns in matrices)
@@ -73,7 +76,7 @@ class Estimate:
         if priced:  # one window's probabilities over the whole table, with their running sums and squares
             memory = max(memory, 3 * 4 * WINDOW * definition.table_rows)
         streams = 8 * tokens * definition.hidden
-        widest = max(columns for _, columns in shapes.matrices.values())
+        widest = max(columns for name, (_, columns) in shapes.matrices.items() if not name.startswith(TOWER))
         kept = 2 * streams if shapes.stacks else streams // 2 + 2 * tokens * widest  # for experts, or a correction
         disk = nbytes + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
         speed = EFFICIENCY * _operations_per_second(device)

@@ -13,11 +13,14 @@ from quantize.formats import FINE, Format, fine_format
 from quantize.layer import quantized_linears
 from quantize.ternary import ternary_format, ternary_linears
 from runtime.bundle import ALIGNMENT, StoredMatrix, StoredTensor
+from runtime.bundle.vision import TOWER
 from runtime.bundle.weights import ANCHORS, EMBEDDING, OUTPUT, PLACES
 from runtime.errors import DeltaportError
 
 SLAB_WEIGHTS = 2**22
 """The two tables are read and written in runs of rows that hold about this many weights."""
+TOWER_FORMAT = Format(8, 32, zeros=False)
+"""docs/pictures.md says what fewer bits would cost."""
 
 Formats = Mapping[str, Format]
 
@@ -29,7 +32,7 @@ class Shapes:
     matrices: dict[str, tuple[int, int]]
     """Those that can be quantized."""
     fixed: dict[str, Format]
-    """The matrices that only one format suits: the ternary ones."""
+    """The matrices that only one format suits: the ternary ones, and the vision tower's."""
     stacks: dict[str, tuple[int, int]]
     """For each matrix that is a stack of experts, how many it holds and how many a token reads."""
 
@@ -47,6 +50,8 @@ class Shapes:
                 rows, columns = tensors[f"{part}.{key}"]
                 matrices[f"{part}.{key}"] = rows, columns
             fixed |= {f"{part}.{key}": ternary_format(linear.in_features) for key, linear in ternary.items()}
+            if part.startswith(TOWER):
+                fixed |= {f"{part}.{key}": TOWER_FORMAT for key in quantized_linears(module)}
             stacks |= {f"{part}.{key}": (each.experts.count, each.router.active) for key, each in stacked.items()}
         tables = dict.fromkeys(
             [OUTPUT] + [EMBEDDING] * (not definition.tied), (definition.table_rows, definition.hidden)

@@ -12,7 +12,11 @@ from export.pipeline.layout import Layout
 from export.pipeline.progress import progress
 from export.step import Step
 from quantize.trials import token_errors
+from runtime.bundle import Bundle
+from runtime.engine.tower import Tower
 from runtime.errors import DeltaportError
+from runtime.providers.cpu import Cpu
+from runtime.providers.device import Wishes
 from runtime.providers.errors import DeviceError, device_errors
 
 CALLS = ((3, 2), (20, 20), (1, 1), (9, 6), (1, 1))
@@ -25,12 +29,18 @@ TEXTS = 3
 
 def check_graphs(stored: StoredModel, floats: Layout, programs: Sequence[str]) -> None:
     """Of the parts that differ only in their weights, the first stands for all. `floats` has no formats."""
-    excerpts = [Excerpt(stored.definition, part) for part in stored.definition.parts]
+    excerpts = [Excerpt(stored.definition, part) for part in stored.definition.text_parts]
     firsts: dict[bytes, Excerpt] = {}
     for excerpt in excerpts:
         firsts.setdefault(excerpt.outline(floats), excerpt)
     for part in progress({excerpt.part: 1 for excerpt in firsts.values()}, "Checking the graphs"):
         _check_part(stored, part, programs)
+
+
+def check_tower(bundle: Bundle) -> None:
+    """Its graphs are alike in all programs, but for the type of their products."""
+    if not (error := Tower(Cpu(bundle, Wishes()), bundle.manifest.programs["cpu"]).error()) <= TOLERANCE:
+        raise DeltaportError(f"the vision tower's graphs differ from PyTorch, by {error:.1%}")
 
 
 def _check_part(stored: StoredModel, part: str, programs: Sequence[str]) -> None:

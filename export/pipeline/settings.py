@@ -44,6 +44,10 @@ class Settings(Record):
         description="keep the checkpoint's draft layer, which speeds up replies "
         "(default: yes, unless --max-size is given and the layer is over a twentieth of the model)",
     )
+    vision: bool | None = Field(
+        None,
+        description="keep the checkpoint's vision tower, with which the model reads pictures (default: if it has one)",
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="where to calibrate. cuda also means ROCm")
     check: bool = Field(True, description="measure the bundle against the checkpoint, and try the GPUs' graphs")
 
@@ -63,8 +67,8 @@ class Settings(Record):
             raise ValueError(f"{option} chooses blocks and zero points itself. Leave out either it or them")
         if self.calibration is not None and not self.reads_text:
             raise ValueError(f"--quant {self.quant} has no use for --calibration")
-        if self.format == "genai" and self.draft:
-            raise ValueError("--format genai has no use for --draft")
+        if self.format == "genai" and (self.draft or self.vision):
+            raise ValueError(f"--format genai has no use for --{'draft' if self.draft else 'vision'}")
         if self.format == "genai" and self.definition is not None:
             raise ValueError("--format genai cannot take --definition. Build a bundle instead")
         return self

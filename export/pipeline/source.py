@@ -1,11 +1,14 @@
 """The checkpoint that a command reads, with its tokenizer."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
+from pydantic import ValidationError
 from torch import Tensor
 
 from export.definition import Definition
@@ -18,8 +21,11 @@ from export.tokenizer import ChatFiles, require_rows
 from quantize.corpus import cut_windows, pieces, read_documents
 from quantize.errors import TextError
 from quantize.records import Chat, Document
-from runtime.errors import DeltaportError
+from runtime.errors import DeltaportError, describe
 from runtime.text.messages import read_messages
+
+_warn_once = lru_cache(1)(logging.getLogger(__name__).warning)
+"""Each stage of a build opens the checkpoint again."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Source:
         chat = ChatFiles.read(checkpoint.folder, checkpoint.config)
         if genai:
             require_stop(chat)
+        elif settings and settings.vision is not False:
+            _add_tower(definition, chat, required=bool(settings.vision))
         return cls(definition, chat)
 
     def with_weights(self, model: str | Path, settings: Settings | None) -> Self:
@@ -93,6 +101,24 @@ class Source:
         """The tokens that the tokenizer puts before any text. Models that are trained with them fail without."""
         framed = self.chat.tokenizer.text_prompt("a", context=64).tokens
         return framed[: framed.index(self.chat.tokenizer.encode("a")[0])]
+
+
+def _add_tower(definition: Definition, chat: ChatFiles, required: bool) -> None:
+    """Fine-tunes on text often carry a tower that cannot be used. That need not stop their build."""
+    try:
+        if (tower := definition.find_tower()) is None:
+            if required:
+                raise DeltaportError("the checkpoint has none")
+            return
+        tokens = list(tower.vision.tokens)
+        if max(tokens) >= chat.vocabulary or not chat.tokenizer.are_special(tokens):
+            raise DeltaportError(f"the tokenizer lacks the special tokens {tokens} that config.json names for pictures")
+        definition.add_tower(tower)
+    except (DeltaportError, ValueError) as error:
+        reason = describe(error).replace("Value error, ", "") if isinstance(error, ValidationError) else str(error)
+        if required:
+            raise DeltaportError(f"cannot keep a vision tower: {reason}") from None
+        _warn_once(f"{definition.checkpoint.name} will read no pictures, as its vision tower is unusable: {reason}")
 
 
 def _keeps_draft(definition: Definition, settings: Settings) -> bool:

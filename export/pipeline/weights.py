@@ -92,7 +92,8 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
         raise DeltaportError(f"the GPU ran out of memory at {part}. Free some, or add --device cpu") from None
     parts.writer.sync()
     done = (*journal.done, part)
-    if isinstance(parts, CalibratedParts):
+    is_layer = len(done) <= parts.definition.depth  # no other part changes the streams
+    if isinstance(parts, CalibratedParts) and is_layer:
         workspace.save(f"stream-{len(done)}", parts.streams)
     journal = journal.model_copy(
         update={
@@ -102,13 +103,14 @@ def _write_part(part: str, parts: PlainParts, journal: Journal, workspace: Works
         }
     )
     workspace.write_journal(journal)
-    workspace.discard(f"stream-{len(done) - 1}")
+    if is_layer:
+        workspace.discard(f"stream-{len(done) - 1}")
     return journal
 
 
 def _streams(source: Source, tokens: Tensor, journal: Journal, workspace: Workspace) -> Tensor:
     if journal.done:
-        return workspace.load(f"stream-{len(journal.done)}")
+        return workspace.load(f"stream-{min(len(journal.done), source.definition.depth)}")
     return source.definition.embed(tokens.flatten()).unflatten(0, tokens.shape).repeat(2, 1, 1, 1)
 
 

@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_valida
 
 from runtime.bundle.ports import Cache, Next, Port, State, Weight
 from runtime.bundle.record import Record
+from runtime.bundle.vision import Vision
 
 FORMAT_VERSION = 2
 MANIFEST, WEIGHTS, SELF_TEST = "manifest.json", "weights.bin", "selftest.json"
@@ -18,7 +19,7 @@ ALIGNMENT = 64
 Provider = Literal["dml", "webgpu", "cpu"]
 Role = Literal[
     "body", "deep", "commit", "reset", "move", "head", "draft", "guess", "shortlist", "sieve", "embed", "advance",
-    "resize", "transfer", "anchor", "numbers"
+    "resize", "transfer", "anchor", "numbers", "patch", "project", "mix", "merge"
 ]  # fmt: skip
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+\.[a-z0-9]+(\.gz)?$")]
 
@@ -113,6 +114,7 @@ class Manifest(Record):
     max_context: PositiveInt | None
     """None for a model without attention, which reads any length."""
     chat: ChatSettings
+    vision: Vision | None = None
     files: dict[FileName, str]
     """The SHA-256 digest of every other file."""
     tensors: dict[str, StoredTensor]

@@ -83,7 +83,7 @@ class Signal(Record):
 
     kind: Literal[
         "count", "slots", "seen", "zero", "hidden", "last", "logits", "candidates", "best", "shortlist", "ids", "plan",
-        "next_plan", "banned", "depths", "path"
+        "next_plan", "banned", "depths", "path", "offsets"
     ]  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from runtime.bundle import Bundle
 from runtime.doctor.machine import Finding, gib
 from runtime.engine.choice import AUTO, Speed, check_context, find_gpu
 from runtime.engine.memory import default_context, needed_bytes
+from runtime.engine.sight import sound_tower
 from runtime.engine.trial import try_device
 from runtime.errors import DeltaportError
 from runtime.providers.adapters import usable_bytes
@@ -38,6 +39,13 @@ def check_device(device: Device, context: int | None) -> Iterator[Finding]:
         yield False, f"{place}: {trial.fault}"
     elif seconds := trial.attempts[-1].seconds:
         yield True, f"{place}: {Speed.of(trial)}, in calls of up to {max(seconds)} tokens"
+    if device.bundle.manifest.vision and not trial.fault:
+        try:
+            _, error = sound_tower(device, device.programs[trial.attempts[-1].program], trust=False)
+            yield True, f"{place}: the vision tower's embeddings match the build's (relative error {error:.4f})"
+        except DeltaportError as fault:
+            yield False, f"{place}: {fault}"
+        device.close()
 
 
 def check_bundle(arguments: argparse.Namespace) -> Iterator[Finding]:

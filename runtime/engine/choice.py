@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from runtime.bundle import Bundle
 from runtime.engine import selftest
+from runtime.engine.expected import TOLERANCE
 from runtime.engine.memory import default_context, longest_context
 from runtime.engine.pace import Costs
 from runtime.engine.runner import LAST, Runner
@@ -73,7 +74,7 @@ def in_float32(runner: Runner, context: int) -> Engine | None:
         return None
     plain = Runner(device, program)
     plain.seconds = {width: cost for width, cost in plain.seconds.items() if width <= max(runner.widths)}
-    if not selftest.error(plain, plain.start(selftest.CONTEXT)) <= selftest.TOLERANCE:
+    if not selftest.error(plain, plain.start(selftest.CONTEXT)) <= TOLERANCE:
         raise DeltaportError(f"the model overflows float16, and float32 gives wrong logits on {device.adapter.name}")
     return Engine(plain, plain.start(context), [])
 

@@ -36,8 +36,8 @@ class Drafter:
         """Shows the layer what was committed of `call`, and the tokens after that. All but the last were in a leaf."""
         self._slot, self._row, self._other_row = call.inputs.slot, "guess.0", "guess.1"
         committed, path = self.sequence.keys[self._slot :], np.arange(call.width, dtype=np.int32)
-        if len(unread) > 1:
-            path[len(committed)] = call.inputs.after(len(committed) - 1, unread[0])
+        if len(unread) > 1 and (leaf := call.inputs.after(len(committed) - 1, unread[0])):
+            path[len(committed)] = leaf
         if "last" not in self._run([*committed[1:], *unread], call.width, call.hidden, path=path):
             self._slot -= 1  # a graph for prompts has only filled the caches
             self._run([*unread], 1, LAST)
@@ -67,7 +67,8 @@ class Drafter:
     def _run(
         self, tokens: list[int], width: int, hidden: dict[str, str], **uploads: np.ndarray
     ) -> Mapping[str, Buffer]:
-        uploads |= self.runner.feed(Inputs(tokens, self._slot), width)
+        placed = self.sequence.keys[self._slot : self._slot + len(tokens)]  # a row stands where its hidden state does
+        uploads |= self.runner.feed(self.sequence, Inputs(tokens, self._slot), width, placed)
         routes = hidden | {"last": self._row}
         self._slot += len(tokens)
         return self.runner.graphs.run("draft", width, self.sequence, routes=routes, uploads=uploads)

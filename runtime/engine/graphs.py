@@ -30,8 +30,6 @@ class Inputs:
     """The first row's place in the caches. The others follow it."""
     embeddings: np.ndarray | None = None
     """By default, those of the tokens `keys`."""
-    positions: np.ndarray | None = None
-    """For rotary attention. By default, the slots."""
     leaves: tuple[int, ...] = ()
     """The last rows may be other tokens for the places of earlier ones, which no row follows. These are the places."""
 
@@ -71,6 +69,8 @@ class _Lane:
 
     buffers: dict[str, Buffer] = field(default_factory=dict)
     calls: dict[tuple[object, ...], object] = field(default_factory=dict)
+    in_picture: bool = False
+    """Whether its `offsets` are other than zeros. Text then needs no upload of them."""
 
 
 class Graphs:
@@ -108,6 +108,10 @@ class Graphs:
         calls, key = lane.calls if sequence is None else sequence.calls, (width, role, sides, reach, *routes.items())
         if not isinstance(bound := calls.get(key), _Bound):
             bound = calls[key] = self._bind(role, width, sequence, sides, {"last": "last", **routes})
+        if (offsets := bound.buffers.get("offsets")) and lane.in_picture != ("offsets" in uploads):
+            if lane.in_picture:
+                self.device.write(offsets, np.zeros(offsets.shape))
+            lane.in_picture = not lane.in_picture
         for kind, array in uploads.items():
             if kind in bound.buffers:
                 self.device.write(bound.buffers[kind], array)
@@ -145,7 +149,7 @@ class Graphs:
             if (port := self.program.ports.get(name := declared.name)) is None:
                 raise DeltaportError(f"the bundle's manifest lists no port {name}")
             if isinstance(port, Weight):
-                return self.device.weight(port, *_layout(declared, width))
+                return self.device.weight(port, *layout_of(declared, width))
             if isinstance(port, Tape):
                 return self._own(self._lanes[width].buffers, name, declared, min(width, VERIFY_WIDTH))
             if isinstance(port, State | Cache | Next) or port.kind in ("slots", "seen"):
@@ -175,11 +179,11 @@ class Graphs:
 
     def _own(self, owner: dict[str, Buffer], name: str, declared: ort.NodeArg, rows: int) -> Buffer:
         if name not in owner:
-            owner[name] = self.device.allocate(np.zeros(*_layout(declared, rows)))
+            owner[name] = self.device.allocate(np.zeros(*layout_of(declared, rows)))
         return owner[name]
 
 
-def _layout(declared: ort.NodeArg, rows: int) -> tuple[tuple[int, ...], str]:
+def layout_of(declared: ort.NodeArg, rows: int) -> tuple[tuple[int, ...], str]:
     """The shape and type of a port, with `rows` for the size that the graph leaves open."""
     dtype = declared.type.removeprefix("tensor(").removesuffix(")")
     shape = tuple(size if isinstance(size, int) else rows for size in declared.shape)

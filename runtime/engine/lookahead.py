@@ -99,7 +99,11 @@ class Lookahead:
         return token == self.drawn[-1] and len(self._sequence) == self._latest.inputs.slot + len(self.drawn)
 
     def _upload(self, token: int, slot: int) -> None:
-        given = {"token": [token], "digits": digits(np.array([[slot, slot]]))[0], **self._plan()}
+        given = {
+            "token": [token],
+            "digits": digits(np.array([[slot, *self._sequence.positions(slot)]]))[0],
+            **self._plan(),
+        }
         plan = np.full(self._fields["log"].stop, -1, np.float32)
         for name, values in given.items():
             field = plan[self._fields[name]]

@@ -4,6 +4,7 @@ import math
 
 from runtime.bundle import Manifest, Program
 from runtime.bundle.ports import EXPERT_SLAB, SLAB, Weight
+from runtime.bundle.vision import TOWER
 from runtime.bundle.weights import EMBEDDING_SCALE
 from runtime.limits import memory_limit
 from runtime.providers.adapters import usable_bytes
@@ -21,6 +22,7 @@ _ACTIVATION_BYTES = 22
 """For each token of a call, and each row of the tallest matrix."""
 _ATTENTION_CACHES = 20
 """Attention over a prompt takes about as much scratch memory as this many caches."""
+_TOWER_SCRATCH = 512 * MIB
 _UNPACKED_BYTES = 3
 """For each weight of DirectML's largest product: its float16 copy, and a smaller one that overlaps it."""
 
@@ -29,6 +31,7 @@ def needed_bytes(manifest: Manifest, program: Program, context: int) -> int:
     states = sum(4 * math.prod(state.shape) for state in program.states.values())
     caches = [cache.nbytes(context) for cache in program.caches.values()]
     held = _weights(manifest, program) + (3 if program.graph("advance") else 2) * states + sum(caches)
+    held += _tower(manifest)
     if program.provider == "cpu":
         return held + sum(caches) // 2 + 256 * MIB  # the old caches live until the new ones are filled
     return held + _ATTENTION_CACHES * max(caches, default=0) + _scratch(manifest, program)
@@ -52,10 +55,17 @@ def default_context(device: Device, program: Program) -> int:
 
 def _weights(manifest: Manifest, program: Program) -> int:
     if program.provider == "cpu":
-        tensors = (tensor for name, tensor in manifest.tensors.items() if not name.startswith("embedding."))
+        tensors = (tensor for name, tensor in manifest.tensors.items() if not name.startswith(("embedding.", TOWER)))
         return int(sum(tensor.nbytes * (1 if tensor.dtype == "float32" else _REPACKED) for tensor in tensors))
     forms = {port.tensor: port.form for port in program.ports.values() if isinstance(port, Weight)}
-    return sum(manifest.tensors[name].nbytes * (2 if form == "widened" else 1) for name, form in forms.items())
+    text = {name: form for name, form in forms.items() if not name.startswith(TOWER)}
+    return sum(manifest.tensors[name].nbytes * (2 if form == "widened" else 1) for name, form in text.items())
+
+
+def _tower(manifest: Manifest) -> int:
+    """From the first picture on."""
+    weights = sum(tensor.nbytes for name, tensor in manifest.tensors.items() if name.startswith(TOWER))
+    return weights + min(2 * weights, _TOWER_SCRATCH)
 
 
 def _scratch(manifest: Manifest, program: Program) -> int:

@@ -10,10 +10,12 @@ import numpy as np
 
 from runtime.bundle import Program
 from runtime.bundle.ports import VERIFY_WIDTH, Feed
+from runtime.bundle.vision import Place, Tile
 from runtime.bundle.weights import EMBEDDING_SCALE, Table, embedding_name
 from runtime.engine.graphs import Graphs, Inputs, digits
 from runtime.engine.scores import Scores, finite
 from runtime.engine.sequence import Sequence
+from runtime.engine.sight import Sight
 from runtime.providers.device import Device
 
 FAST_TOKEN = 0.035
@@ -74,7 +76,7 @@ class Runner:
         """`seconds` has the widths that calls may have, each with the time of a call. By default, all may."""
         self.device, self.program = device, program
         self.seconds = seconds or {width: _UNTIMED_OVERHEAD + width for width in program.widths}
-        self.graphs = Graphs(device, program)
+        self.graphs, self.sight = Graphs(device, program), Sight(device, program)
         bundle = device.bundle
         self._embedding = Table(bundle, embedding_name(bundle.manifest.tensors))
         self._embedding_scale, self.vocabulary = np.array(bundle.tensor(EMBEDDING_SCALE)), bundle.manifest.vocabulary
@@ -131,7 +133,7 @@ class Runner:
         assert sequence.settled
         assert inputs.slot == len(sequence)
         width = width or self.width_for(len(inputs))
-        uploads = self.feed(inputs, width)
+        uploads = self.feed(sequence, inputs, width)
         if self.latest and min(self.latest.width, width) > VERIFY_WIDTH:
             self.device.read(self.graphs.named["last"])  # or a GPU would queue a whole prompt, past any cancellation
         sequence.reserve(len(sequence) + max(len(inputs), width - sequence.spare))
@@ -150,26 +152,43 @@ class Runner:
         call.commit(len(tokens))
         return call
 
-    def feed(self, inputs: Inputs, width: int) -> dict[str, np.ndarray]:
-        """What to upload for a call. Padding repeats the last row, in the slots that follow."""
-        slots, rows = inputs.slot + np.arange(width), np.arange(width).clip(None, len(inputs) - 1)
-        depths = inputs.depths(width)
-        positions = inputs.slot + depths if inputs.positions is None else inputs.positions[rows]
-        numbers = {"slot": slots, "position": positions}
+    def feed(
+        self, sequence: Sequence, inputs: Inputs, width: int, placed: list[int] | None = None
+    ) -> dict[str, np.ndarray]:
+        """What to upload for a call, whose rows have the positions of the keys `placed`, by default their own.
+
+        Padding repeats the last row, in the slots that follow.
+        """
+        placed, depths = inputs.keys if placed is None else placed, inputs.depths(width)
+        placed, uploads = placed + [0] * (width - len(placed)), {"depths": depths}
+        if min(placed) < 0:
+            uploads["offsets"] = np.array([Place.of(key)[:2] for key in placed])
+        numbers = {
+            "slot": inputs.slot + np.arange(width),
+            "position": np.take(sequence.positions(inputs.slot, placed), depths),
+        }
         tail = digits(np.column_stack([numbers[name] for name in self._feed.numbers]))
-        if inputs.embeddings is None and self.leaps:
-            ids = np.column_stack([np.take(inputs.keys, rows), tail, np.full(width, len(inputs))])
+        if inputs.embeddings is None and self.leaps and min(inputs.keys) >= 0:
+            ids = np.column_stack(
+                [np.take(inputs.keys, np.arange(width), mode="clip"), tail, np.full(width, len(inputs))]
+            )
             self.graphs.run("embed", width, uploads={"ids": ids})
-            return {}
+            return uploads
         feed = np.empty((width, self._embedding.columns + tail.shape[1]), np.float32)
         feed[:, self._embedding.columns :] = tail
         embeddings = feed[:, : self._embedding.columns]
         if inputs.embeddings is None:
-            self._embedding.fill(embeddings, inputs.keys, self._embedding_scale)
+            self._embed(embeddings, inputs.keys)
         else:
             embeddings[: len(inputs)] = inputs.embeddings
         embeddings[len(inputs) :] = embeddings[len(inputs) - 1]
-        return {"feed": feed, "count": np.array([len(inputs)], np.int32), "depths": depths}
+        return uploads | {"feed": feed, "count": np.array([len(inputs)], np.int32)}
+
+    def _embed(self, target: np.ndarray, keys: list[int]) -> None:
+        self._embedding.fill(target, [max(0, key) for key in keys], self._embedding_scale)
+        for row, key in enumerate(keys):
+            if isinstance(key, Tile):
+                target[row] = self.sight.embedding(key)
 
     def head(self, width: int, routes: dict[str, str], candidates: bool = True) -> list[Scores]:
         buffers = self.graphs.run("head", width, routes=routes)

@@ -3,20 +3,18 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from pydantic import ValidationError
 from tokenizers import Tokenizer
 
-from runtime.bundle import SELF_TEST, TOKENIZER, Bundle, Record
+from runtime.bundle import SELF_TEST, TOKENIZER, Bundle
 from runtime.bundle.ports import VERIFY_WIDTH
+from runtime.engine.expected import Expected
 from runtime.engine.graphs import Inputs
 from runtime.engine.lookahead import Lookahead
 from runtime.engine.runner import Runner
 from runtime.engine.scores import Scores, largest
 from runtime.engine.sequence import Sequence
-from runtime.errors import DeltaportError, describe
+from runtime.errors import DeltaportError
 
-TOLERANCE = 0.2
-"""Of the relative error. Float16 and int8 arithmetic stay under 0.06, and a broken kernel gives about 1."""
 CONTEXT = 544
 """Room for the widest call, which starts at position 24."""
 
@@ -25,16 +23,8 @@ _POSITIONS = [*range(7), *range(23, 32), *range(127, 132)]
 _PROBES = 32
 
 
-class Expected(Record):
-    tokens: list[int]
-    positions: list[int]
-    ids: list[list[int]]
-    """For each of `positions`, the most likely tokens and some spread over the vocabulary."""
-    logits: list[list[float]]
-
-
-def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray]) -> None:
-    """Stores the logits that `compute(tokens, positions)` gives."""
+def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray], picture: np.ndarray | None) -> None:
+    """Stores the logits that `compute(tokens, positions)` gives, and the tower's sample of its `picture`."""
     vocabulary = bundle.manifest.vocabulary
     words = Tokenizer.from_str((bundle.folder / TOKENIZER).read_text("utf-8")).encode(_TEXT).ids
     tokens = np.resize(words, _POSITIONS[-1] + 1).tolist()
@@ -43,18 +33,18 @@ def record(bundle: Bundle, compute: Callable[[list[int], list[int]], np.ndarray]
         raise DeltaportError("the built model computes NaN or infinite logits")
     spread = np.linspace(0, vocabulary - 1, _PROBES, dtype=int)
     ids = np.array([[*largest(row[:vocabulary], _PROBES), *spread] for row in logits])
-    values = [[float(f"{value:.4g}") for value in row] for row in np.take_along_axis(logits, ids, 1)]
-    expected = Expected(tokens=tokens, positions=_POSITIONS, ids=ids.tolist(), logits=values)
-    (bundle.folder / SELF_TEST).write_text(expected.model_dump_json())
+    values, seen = _rounded(np.take_along_axis(logits, ids, 1)), [] if picture is None else _rounded(picture)
+    expected = Expected(tokens=tokens, positions=_POSITIONS, ids=ids.tolist(), logits=values, picture=seen)
+    (bundle.folder / SELF_TEST).write_text(expected.model_dump_json(exclude_defaults=True))
+
+
+def _rounded(rows: np.ndarray) -> list[list[float]]:
+    return [[float(f"{value:.4g}") for value in row] for row in rows]
 
 
 def error(runner: Runner, sequence: Sequence) -> float:
     """The relative error of the logits, at the worst of the runner's widths. `sequence` needs `CONTEXT`."""
-    path = runner.device.bundle.file(SELF_TEST)
-    try:
-        expected = Expected.model_validate_json(path.read_bytes())
-    except ValidationError as invalid:
-        raise DeltaportError(f"{path} is damaged: {describe(invalid)}") from None
+    expected = Expected.read(runner.device.bundle)
     widths = runner.widths if runner.program.padded else (1, VERIFY_WIDTH, *runner.widths)
     errors = []
     for width in sorted(widths, reverse=True):

@@ -2,12 +2,14 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 
 import numpy as np
 
 from runtime.bundle import Program, Role
 from runtime.bundle.ports import DEEP_RUNS, VERIFY_WIDTH
+from runtime.bundle.vision import Place
 from runtime.providers.device import Buffer, Device
 
 FIRST_CAPACITY = 2048
@@ -29,6 +31,8 @@ class Sequence:
         self.device, self.program, self.context = device, program, context
         self.keys: list[int] = []
         """What identifies each row that the caches hold. For a token, that is its id."""
+        self._positions = [0]
+        """The rotary position of each key, and of the next."""
         self.cuts: list[int] = []
         """Where each call ended, as far as all were whole calls over a prompt. Other cuts would round differently."""
         self.settled = True
@@ -63,6 +67,11 @@ class Sequence:
             self._sides[side][name] = self._zeros(self._states[name].shape, self._states[name].dtype)
         return self._sides[side][name]
 
+    def positions(self, slot: int, keys: Iterable[int] = ()) -> list[int]:
+        """Those of `keys` that stand from `slot` on, and of the next. Beyond its own keys, the sequence is text."""
+        start = self._positions[min(slot, len(self))] + max(0, slot - len(self))
+        return list(accumulate((1 if key >= 0 else Place.of(key).advance for key in keys), initial=start))
+
     def body(self, width: int) -> Role:
         """The graph that reads the next tokens."""
         return "deep" if width == 1 and len(self) >= self.deep_from else "body"
@@ -78,11 +87,12 @@ class Sequence:
     def unsettle(self, kept: int) -> None:
         """Comes before any change to the states, or to the caches after their first `kept` rows."""
         self.settled = False
-        del self.keys[kept:]
+        del self.keys[kept:], self._positions[kept + 1 :]
         del self.cuts[bisect_right(self.cuts, kept) :]
 
     def settle(self, keys: list[int], side: int) -> None:
         """Ends a change, after which the states on `side` have also read `keys`."""
+        self._positions[len(self) :] = self.positions(len(self), keys)
         self.keys += keys
         self.side, self.settled = side, True
 

@@ -11,6 +11,7 @@ from typing import Literal
 import runtime
 from runtime.bundle import Bundle, Record
 from runtime.engine import pace, selftest
+from runtime.engine.expected import TOLERANCE
 from runtime.engine.runner import Runner
 from runtime.engine.scores import NotFinite
 from runtime.errors import DeltaportError
@@ -130,7 +131,7 @@ def _attempt(device: Device, name: str) -> Attempt:
             runner.seconds = seconds or runner.seconds
             error = selftest.error(runner, sequence)
             costs = None if program.speculates else pace.Costs()
-            if error <= selftest.TOLERANCE and program.speculates and device.wishes.speculate:
+            if error <= TOLERANCE and program.speculates and device.wishes.speculate:
                 costs = pace.measure_costs(runner, sequence)
     except DeviceOverloaded:
         raise  # plainer graphs need no less
@@ -138,7 +139,7 @@ def _attempt(device: Device, name: str) -> Attempt:
         return Attempt(program=name, fault=f"the graphs {name!r} compute NaN or infinite logits")
     except DeviceError as failure:
         return Attempt(program=name, fault=f"the graphs {name!r} fail: {failure}")
-    if error <= selftest.TOLERANCE:
+    if error <= TOLERANCE:
         return Attempt(program=name, error=error, seconds=seconds, costs=costs)
     fault = f"the graphs {name!r} compute wrong logits on {device.adapter.name}"
     return Attempt(program=name, fault=fault, error=error if error < float("inf") else None)

@@ -9,6 +9,7 @@ from itertools import islice
 
 import numpy as np
 
+from runtime.bundle.vision import Tile, views
 from runtime.engine.choice import Engine, in_float32
 from runtime.engine.drafter import Drafter
 from runtime.engine.runner import Call
@@ -52,6 +53,7 @@ class Decoder:
         def blocks(decoder: Decoder) -> Iterator[np.ndarray]:
             nonlocal done
             decoder._resume([], len(prompt))
+            decoder.runner.sight.look(views(prompt))
             pauses = [done, *range(0, len(prompt), LOGITS_AT_ONCE)]
             for call in prefill(decoder.runner, decoder.sequence, prompt, pauses):
                 if len(decoder.sequence) > done:
@@ -83,7 +85,8 @@ class Decoder:
         start, cancelled = len(text), (cancel or threading.Event()).is_set
         end = self.context if max_tokens is None else min(start + max_tokens, self.context)
         if sampling.repetition_penalty != 1:
-            processors = [RepetitionPenalty(sampling.repetition_penalty, self._manifest.table_rows, text), *processors]
+            said = [token for token in text if token >= 0]
+            processors = [RepetitionPenalty(sampling.repetition_penalty, self._manifest.table_rows, said), *processors]
         sampler = Sampler(sampling, self._manifest.vocabulary, presence, processors)
 
         pauses = (marks if cuts is None else cuts) if sampling.repeatable else None
@@ -175,6 +178,8 @@ class Decoder:
             self._cuts = cuts = list(runner.cut(sequence, 0, len(prompt), pauses))[:-1]
             marks = {max((cut for cut in cuts if cut <= mark), default=0) for mark in (*marks, len(prompt))}
         report.reused = self._resume(prompt[:-1], len(prompt), self._cuts, marks)
+        if not runner.sight.look(views(prompt[report.reused :]), cancelled):
+            return None
         for call in prefill(runner, sequence, prompt, marks if pauses is None else pauses):
             if len(sequence) < len(prompt):
                 if self.drafter:  # not with the true next token, as another prompt may resume here with its own
@@ -192,8 +197,10 @@ class Decoder:
             raise DeltaportError("the prompt is empty")
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise DeltaportError("token ids must be a flat sequence of integers")
-        if len(outside := ids[(ids < 0) | (ids >= self._manifest.table_rows)]):
+        keys = [key if isinstance(key, Tile) else token for key, token in zip(tokens, ids.tolist(), strict=True)]
+        suspects = np.flatnonzero((ids < 0) | (ids >= self._manifest.table_rows)).tolist()
+        if outside := [keys[at] for at in suspects if not isinstance(keys[at], Tile)]:
             raise DeltaportError(f"token id {outside[0]} is outside the range 0 to {self._manifest.table_rows - 1}")
         if len(ids) > limit:
             raise PromptTooLong(f"{len(ids):,}", self.context, self._manifest.max_context)
-        return ids.tolist()
+        return keys

@@ -48,7 +48,7 @@ class Speculator:
     def start(self, prompt: Sequence[int], leaps: bool, leaning: Leaning) -> None:
         """Comes before each reply. If it `leaps` where nothing is guessed, that is what guesses must beat."""
         self._unit, self._leaning = self._costs.leap if leaps else 1, leaning
-        self._text = "".join(map(chr, prompt))
+        self._text = "".join(chr(max(0, key)) for key in prompt)
         """The tokens as characters, for `str.rfind`."""
         self._records: dict[_Kind, tuple[float, float]] = {}
         self._prompt_length, self._proposal = len(prompt), _Proposal()

@@ -10,6 +10,7 @@ import onnxruntime as ort
 import psutil
 
 from runtime.bundle import WEIGHTS, Bundle, Graph, Program
+from runtime.bundle.vision import TOWER
 from runtime.providers.adapters import Adapter
 from runtime.providers.device import Buffer, Device, Wishes
 
@@ -48,13 +49,15 @@ class Cpu(Device):
     @cached_property
     def _unpacked(self) -> dict[str, ort.OrtValue]:
         """ONNX Runtime copies the matrices as it repacks them. It would map the rest, and crash on a changed file."""
-        tensors = [(name, tensor) for name, tensor in self.bundle.manifest.tensors.items() if ".experts." not in name]
+        stored = self.bundle.manifest.tensors.items()
+        tensors = [(name, tensor) for name, tensor in stored if ".experts." not in name and not name.startswith(TOWER)]
         names = [name for name, tensor in tensors if name.endswith(".zeros") and len(tensor.shape) == 2]
         names += [name for name, tensor in tensors if tensor.dtype == "float32" and tensor.nbytes < _SMALL]
         names += [name for name, tensor in tensors if tensor.dtype == "int32"]
         return {name: ort.OrtValue.ortvalue_from_numpy(np.array(self.bundle.tensor(name))) for name in names}
 
     def allocate(self, array: np.ndarray) -> Buffer:
+        array = np.require(array, requirements="W")  # a copy of what is mapped, which would crash on a changed file
         return _HostBuffer(ort.OrtValue.ortvalue_from_numpy(array), array.shape, array.dtype.name, array)
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:

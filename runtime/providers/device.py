@@ -123,6 +123,10 @@ class Device(ABC):
         run = partial(session.run_with_iobinding, binding_of(session, inputs, outputs), run_options(recording))
         return self._replaying(session, recording, run)
 
+    def run(self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+        """A single call, which is not recorded."""
+        session.run_with_iobinding(binding_of(session, inputs, outputs), run_options(UNRECORDED))
+
     def close(self) -> None:
         """Lets go of whatever holds weights."""
         self._weights.clear()
@@ -140,8 +144,7 @@ class Device(ABC):
         self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], shape: tuple[int, ...], dtype: str
     ) -> Buffer:
         """Runs a graph once, unrecorded, and gives its `result` in a new buffer."""
-        result = self._empty(shape, dtype)
-        session.run_with_iobinding(binding_of(session, inputs, {"result": result}), run_options(UNRECORDED))
+        self.run(session, inputs, {"result": (result := self._empty(shape, dtype))})
         return result
 
     def _replaying(self, session: ort.InferenceSession, recording: int, run: Callable[[], None]) -> Callable[[], None]:

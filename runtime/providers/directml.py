@@ -40,7 +40,7 @@ class DirectML(Device):
         settings = {"device_id": self.adapter.index, "disable_metacommands": not program.vendor_kernels}
         config = {"session.disable_cpu_ep_fallback": 1, "ep.dml.enable_graph_capture": 1}
         # The arena rounds scratch memory up to a power of two, but lets all recordings of a graph share it.
-        recorded_once = sizes["tokens"] > VERIFY_WIDTH or graph.role == "head"
+        recorded_once = (graph.width or 0) > VERIFY_WIDTH or graph.role == "head"
         return self._open(graph.file, options, [(_NAME, settings)], **config, **_EXACT_SIZES if recorded_once else {})
 
     def records(self, tokens: int) -> bool:

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from runtime.server.errors import ApiError
 
 MAX_WAITING = 16
-MAX_BODY = 8 << 20
-"""32 bytes for each of 262,144 tokens, which suits text that a client writes in \\u escapes."""
+MAX_BODY = 64 << 20
+"""A dozen photos from a phone, in base64."""
 MAX_VALUES = 300_000
 MAX_DEPTH = 100
 MAX_MESSAGES = 10_000

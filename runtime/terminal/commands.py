@@ -11,6 +11,7 @@ from runtime.terminal.console import note, show
 HELP = """\
 /system [TEXT|off]  show, set or remove the system prompt
 /think [on|off|N]   turn reasoning on or off, or allow it N tokens
+/image FILE         add a picture to the next message
 /retry              answer the last message again
 /clear              start a new chat with the same system prompt
 /save FILE          save the chat
@@ -33,7 +34,7 @@ def handle(chat: Conversation, entry: str) -> None:
 def answer(chat: Conversation, text: str | None) -> Reply:
     """Streams the reply to `text`, or a new reply to the last message. Ctrl-C ends it and keeps what was said."""
     if text is not None and not chat.model.tokenizer.template:
-        chat.clear()  # A base model knows no turns.
+        chat.messages, chat.dropped = [], []  # A base model knows no turns.
     dropped = len(chat.dropped)
     with chat.ask(text) as reply:
         try:
@@ -79,6 +80,11 @@ def _think(chat: Conversation, setting: str) -> None:
     note(f"Reasoning is {'on' if chat.think else 'off'}{f', for up to {budget:,} tokens' if budget else ''}.")
 
 
+def _image(chat: Conversation, argument: str) -> None:
+    chat.attach(_file(argument, "photo.jpg"))
+    note(f"The next message will show {_count(len(chat.attached), 'picture')}.")
+
+
 def _retry(chat: Conversation, _: str) -> None:
     if chat.options.get("seed") is not None:
         chat.options["seed"] += 1  # The same seed would give the same reply.
@@ -102,12 +108,12 @@ def load(chat: Conversation, argument: str) -> None:
     )
     note(f"Loaded {_count(len(chat.dropped + chat.messages), 'message')} from {file}.{state}")
     for message in chat.messages[-2:]:
-        note(f"{message.role}: {message.content or ''}")
+        note(f"{message.role}: {'[picture] ' * len(message.pictures or ())}{message.content or ''}")
 
 
-def _file(argument: str) -> str:
+def _file(argument: str, example: str = "chat.json") -> str:
     if not (name := argument.strip("\"'")):  # Explorer's "Copy as path" adds quotes.
-        raise DeltaportError("name a file, such as chat.json")
+        raise DeltaportError(f"name a file, such as {example}")
     return name
 
 
@@ -118,6 +124,7 @@ def _exit(chat: Conversation, _: str) -> None:
 COMMANDS: dict[str, Callable[[Conversation, str], None]] = {
     "/system": _system,
     "/think": _think,
+    "/image": _image,
     "/retry": _retry,
     "/clear": _clear,
     "/save": _save,

@@ -8,6 +8,7 @@ from runtime.engine.choice import AUTO
 from runtime.generation.prefixes import STATE_BUDGET
 from runtime.model import Model
 from runtime.providers.table import PROVIDERS
+from runtime.text.gallery import IMAGE_TOKENS
 
 
 def positive(text: str) -> int:
@@ -31,6 +32,13 @@ def add_model_options(parser: ArgumentParser, optional: bool = False) -> None:
     add("--threads", type=positive, metavar="N", help="CPU threads")
     add("--no-speculate", dest="speculate", action="store_false", help="decode one token at a time")
     add("--state-budget", type=positive, default=STATE_BUDGET >> 20, metavar="MIB", help="memory for kept states")
+    add(
+        "--image-tokens",
+        type=positive,
+        default=IMAGE_TOKENS,
+        metavar="N",
+        help="a picture's most (default: %(default)s)",
+    )
 
 
 def load_model(arguments: Namespace) -> Model:
@@ -43,6 +51,7 @@ def load_model(arguments: Namespace) -> Model:
         adapter=arguments.adapter,
         speculate=arguments.speculate,
         state_budget=arguments.state_budget << 20,
+        image_tokens=arguments.image_tokens,
     )
 
 

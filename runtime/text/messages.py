@@ -10,6 +10,9 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
     TypeAdapter,
     ValidationError,
     field_validator,
@@ -17,6 +20,7 @@ from pydantic import (
 )
 
 from runtime.errors import DeltaportError, describe
+from runtime.text.pictures import Picture
 
 Tool = Mapping[str, Any]
 """{"type": "function", "function": {"name": ..., "description": ..., "parameters": a JSON schema}}"""
@@ -26,6 +30,8 @@ ROLES = {"developer": "system", "function": "tool"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 THOUGHT_PARTS = {"reasoning": "reasoning", "thinking": "thinking"}
 """The types of a content's parts, each with the field that holds its text."""
+PICTURE_PARTS = {"image_url": "image_url", "input_image": "image_url", "image": "image"}
+_OWN = "paths"
 
 
 class TooDeep(DeltaportError, ValueError):
@@ -72,9 +78,22 @@ class ToolCall(Lenient):
         return {name: value for name in cls.model_fields if (value := _get(call, name)) is not None}
 
 
+class Shown(Lenient):
+    """A picture in a message."""
+
+    at: NonNegativeInt = 0
+    """How many characters of the content come before it."""
+    picture: Annotated[
+        Picture,
+        PlainValidator(lambda source, info: Picture.of(source, paths=info.context == _OWN)),
+        PlainSerializer(lambda picture: picture.url, str),
+    ]
+
+
 class Message(Lenient):
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
+    pictures: Annotated[list[Shown], Field(fail_fast=True)] | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
@@ -92,7 +111,8 @@ class Message(Lenient):
         fields["role"] = ROLES.get(role, role)
         thought = fields.get("reasoning_content") or _get(message, "reasoning") or _get(message, "thinking")
         if isinstance(parts := fields.get("content"), list | tuple):
-            fields["content"], in_parts = _read_parts(parts, may_reason=role == "assistant")
+            fields["content"], in_parts, pictures = _read_parts(parts, may_reason=role == "assistant")
+            fields["pictures"] = pictures or fields.get("pictures")
             thought = thought or in_parts
         if thought:
             fields["reasoning_content"] = thought
@@ -108,6 +128,8 @@ class Message(Lenient):
     def _says_something(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
+        if self.pictures and self.role not in ("user", "tool"):
+            raise ValueError("only a user's or a tool's message can hold a picture")
         return self
 
 
@@ -116,8 +138,9 @@ _MESSAGES = TypeAdapter[list[Message]](Annotated[list[Message], Field(fail_fast=
 
 
 def read_messages(messages: Messages) -> list[Message]:
+    """From this program's own code, where a string may be a picture's path. It may not in any other validation."""
     try:
-        return _MESSAGES.validate_python(messages)
+        return _MESSAGES.validate_python(messages, context=_OWN)
     except ValidationError as error:
         raise DeltaportError(f"the messages are not valid: {describe(error)}") from None
 
@@ -132,18 +155,26 @@ def require_shallow(value: object, name: str) -> None:
     raise TooDeep(name)
 
 
-def _read_parts(parts: Iterable[object], may_reason: bool) -> tuple[str, str]:
-    """The text and the reasoning in a content's parts."""
-    texts: list[str] = []
-    thoughts: list[str] = []
-    names = TEXT_PARTS | THOUGHT_PARTS if may_reason else TEXT_PARTS
+def _read_parts(parts: Iterable[object], may_reason: bool) -> tuple[str, str, list[dict[str, object]]]:
+    """The text, the reasoning and the pictures in a content's parts. Nothing stands between a picture and a text."""
+    texts, thoughts, pictures = list[str](), list[str](), list[dict[str, object]]()
+    names, length, separator = TEXT_PARTS | THOUGHT_PARTS if may_reason else TEXT_PARTS, 0, ""
     for part in parts:
-        kind = str(_get(part, "type"))
+        if (kind := str(_get(part, "type"))) in PICTURE_PARTS:
+            source = _get(part, PICTURE_PARTS[kind]) or _get(part, "url") or _get(part, "path")
+            pictures.append({"at": length, "picture": _get(source, "url", source)})
+            separator = ""
+            continue
         text = _get(part, names[kind], _get(part, "text")) if kind in names else part
         if not isinstance(text, str):
-            raise ValueError('the model reads only parts of the form {"type": "text", "text": ...}')
-        (thoughts if kind in THOUGHT_PARTS else texts).append(text)
-    return "\n".join(texts), "\n".join(thoughts)
+            refused = "no video, and " * ("video" in kind)
+            raise ValueError(f"the model reads {refused}only parts of the types text and image_url")
+        if kind in THOUGHT_PARTS:
+            thoughts.append(text)
+        else:
+            texts.append(separator + text)
+            length, separator = length + len(texts[-1]), "\n"
+    return "".join(texts), "\n".join(thoughts), pictures
 
 
 def _get(source: object, name: str, default: object = None) -> Any:

@@ -11,6 +11,7 @@ import tokenizers
 from runtime.bundle import TEMPLATE, TOKENIZER, Bundle
 from runtime.errors import DeltaportError, PromptTooLong
 from runtime.text.controls import Controls
+from runtime.text.gallery import IMAGE_TOKENS, Gallery
 from runtime.text.habits import Fields
 from runtime.text.history import leading_system
 from runtime.text.messages import Messages, Tool, read_messages
@@ -43,7 +44,12 @@ class Tokenizer:
     """A checkpoint's tokenizer with its chat template. Without a template, a chat is its messages run together."""
 
     def __init__(
-        self, definition: str, template: str | None, special_tokens: Mapping[str, str], max_context: int | None = None
+        self,
+        definition: str,
+        template: str | None,
+        special_tokens: Mapping[str, str],
+        max_context: int | None = None,
+        gallery: Gallery | None = None,
     ) -> None:
         """`definition` is the text of a tokenizer.json, and `special_tokens` holds variables such as `bos_token`."""
         try:
@@ -51,13 +57,15 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing narrower.
             raise DeltaportError(f"{TOKENIZER} is damaged: {error}") from None
         self.template = None if template is None else Template(template)
-        self._writer = Writer(self.template, special_tokens, Controls(backend))
+        self._gallery = gallery or Gallery()
+        marker = "".join(backend.id_to_token(token) or "" for token in self._gallery.marker)
+        self._writer = Writer(self.template, special_tokens, Controls(backend), marker)
         self.habits, self._max_context = self._writer.habits, max_context
         backend.no_truncation()
         backend.no_padding()
 
     @classmethod
-    def open(cls, bundle: Bundle) -> Self:
+    def open(cls, bundle: Bundle, image_tokens: int = IMAGE_TOKENS) -> Self:
         try:
             definition = (bundle.folder / TOKENIZER).read_text("utf-8-sig")
             template = (
@@ -67,11 +75,17 @@ class Tokenizer:
             raise DeltaportError(
                 f"cannot read the tokenizer or the chat template in {bundle.folder}: {error}"
             ) from None
-        return cls(definition, template, bundle.manifest.chat.special_tokens, bundle.manifest.max_context)
+        manifest, gallery = bundle.manifest, Gallery(bundle.manifest.vision, image_tokens)
+        return cls(definition, template, manifest.chat.special_tokens, manifest.max_context, gallery)
 
     @property
     def can_think(self) -> bool:
         return self._writer.thinking.possible
+
+    def are_special(self, tokens: Iterable[int]) -> bool:
+        """Then no text can spell them."""
+        added = self._backend.get_added_tokens_decoder()
+        return all(token in added and added[token].special for token in tokens)
 
     def template_variables(self, think: bool | None, others: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """What to tell the chat template. Any takes `reasoning_effort`. Other names that it ignores are refused."""
@@ -88,11 +102,13 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, tools: Sequence[Tool] = (), **variables: Any) -> list[int]:
         """Encodes a chat up to the start of the reply, or as a transcript if `add_generation_prompt=False`."""
-        chat, variables = self._writer.prepare(read_messages(messages), tools, variables)
-        return self._encode(self._writer.write(chat, variables).text, framed=not self.template).ids
+        views = self._gallery.views(messages := read_messages(messages))
+        chat, variables = self._writer.prepare(messages, tools, variables)
+        tokens = self._encode(self._writer.write(chat, variables).text, framed=not self.template).ids
+        return self._gallery.hang(views, tokens).keys
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return self._backend.decode(list(tokens), skip_special_tokens=False)
+        return self._backend.decode([token for token in tokens if token >= 0], skip_special_tokens=False)
 
     def stream(self, continuing: bool = False) -> TextStream:
         """Some tokenizers drop the space at the start of a text, so one that is `continuing` starts after a letter."""
@@ -108,13 +124,17 @@ class Tokenizer:
 
     def chat_prompt(self, messages: Messages, context: int, tools: Sequence[Tool] = (), **variables: Any) -> Prompt:
         """The prompt for the next reply, marked wherever a likely later prompt will part from it."""
-        chat, variables = self._writer.prepare(read_messages(messages), tools, variables)
+        views = self._gallery.views(messages := read_messages(messages))
+        chat, variables = self._writer.prepare(messages, tools, variables)
         if not any(message["role"] == "tool" or any(map(message.get, SAID)) for message in chat):
             raise DeltaportError("the prompt is empty")
         draft = self._writer.write(chat, variables)
         encoding = self._fitting(draft.text, context, framed=not self.template)
-        marks, cuts = (_lengths(encoding, places) for places in self._places(draft.text, chat, variables))
-        return Prompt(draft.text, encoding.ids, marks, cuts, draft.part, draft.begun)
+        if len((hung := self._gallery.hang(views, encoding.ids)).keys) >= context:
+            raise PromptTooLong(f"{len(hung.keys):,}", context, self._max_context, pictures=True)
+        marks, cuts = (hung.moved(_lengths(encoding, places)) for places in self._places(draft.text, chat, variables))
+        marks, cuts = sorted({*marks, *hung.ends[-1:]}), sorted({*cuts, *hung.ends})
+        return Prompt(draft.text, hung.keys, tuple(marks), tuple(cuts), draft.part, draft.begun)
 
     def _places(self, text: str, chat: list[Fields], variables: Mapping[str, Any]) -> tuple[list[int], list[int]]:
         """The marks and the cuts of the chat's prompt, counted in characters."""

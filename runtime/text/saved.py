@@ -17,13 +17,14 @@ from runtime.bundle.locks import patiently
 from runtime.errors import DeltaportError, describe
 from runtime.text.messages import Message
 
-FORMAT, VERSION = "deltaport-chat", 1
-MAX_BYTES = 64 << 20
+FORMAT, VERSION = "deltaport-chat", 2
+MAX_BYTES = 1 << 30
 
 
 class SavedChat(Record):
     format: Literal["deltaport-chat"] = "deltaport-chat"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    """Version 1 is the same, without pictures."""
     system: str | None = None
     think: bool | None = None
     dropped: list[Message] = []
@@ -59,8 +60,10 @@ class SavedChat(Record):
                 raise DeltaportError(f"{error}. It was left as it is: save under another name") from None
         if not file.parent.is_dir():
             raise DeltaportError(f"there is no folder {file.parent}")
+        if len(content := self.model_dump_json(indent=2, exclude_none=True).encode() + b"\n") > MAX_BYTES:
+            raise DeltaportError(f"the chat is larger than {MAX_BYTES >> 20} MiB, and could not be opened again")
         with _replacing(file) as out:
-            out.write(self.model_dump_json(indent=2, exclude_none=True).encode() + b"\n")
+            out.write(content)
         # A state names the tokens that led to it, so one left by a crash at this point can do no harm.
         if state:
             with _replacing(_state_file(file), file) as out:  # It holds the chat's tokens.

@@ -1,8 +1,9 @@
 """Writes a chat as the text of a prompt."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count, pairwise
 from typing import Any
 
 from runtime.errors import DeltaportError
@@ -31,7 +32,11 @@ class Draft:
 class Writer:
     """Without a template, a chat is its messages run together."""
 
-    def __init__(self, template: Template | None, special_tokens: Mapping[str, str], controls: Controls) -> None:
+    def __init__(
+        self, template: Template | None, special_tokens: Mapping[str, str], controls: Controls, marker: str = ""
+    ) -> None:
+        """`marker` spells the control tokens that stand for a picture."""
+        self._marker = marker
         self._template, self._special_tokens, self._controls = template, dict(special_tokens), controls
         self.habits = Habits(self._fill)
         self.thinking = Thinking(template, self.habits)
@@ -45,7 +50,8 @@ class Writer:
         given = {**variables, "tools": list(map(_shown, tools)) or None}
         for name, value in given.items():
             require_shallow(value, name)
-        return [self._fields(message) for message in messages], keep_as_text(given, self._controls.all)
+        labels = (f"Picture {number}: " * bool(variables.get("add_vision_id")) for number in count(1))
+        return [self._fields(message, labels) for message in messages], keep_as_text(given, self._controls.all)
 
     def write(self, chat: list[Fields], variables: Mapping[str, Any]) -> Draft:
         """The prompt for a new turn, or one that continues the assistant's last message."""
@@ -89,13 +95,17 @@ class Writer:
         thought, closed, answer = answer.lstrip().removeprefix(THINK).lstrip("\n").partition(END_THINK)
         return thought.rstrip("\n") if closed else thought, answer.lstrip("\n"), not closed
 
-    def _fields(self, message: Message) -> Fields:
-        fields = {"content": ""} | message.model_dump(exclude_none=True)
+    def _fields(self, message: Message, labels: Iterator[str]) -> Fields:
+        fields = {"content": ""} | message.model_dump(exclude_none=True, exclude={"pictures"})
         if message.role == "assistant":  # Its tags are the model's own markup, which the template may look for.
             return spell_calls(keep_as_text(fields, self._controls.special), self.habits)
+        places = [0, *sorted(shown.at for shown in message.pictures or ()), None]
+        fields["content"] = [fields["content"][start:end] for start, end in pairwise(places)]
         if self.thinking.takes_commands:
             fields = keep_as_text(fields, INSIDE_WORD)
-        return keep_as_text(fields, self._controls.all)
+        fields = keep_as_text(fields, self._controls.all)
+        first, *others = fields["content"]
+        return fields | {"content": first + "".join(next(labels) + self._marker + text for text in others)}
 
     def _arranged(self, chat: list[Fields], variables: Mapping[str, Any]) -> str:
         return self._render(arrange_roles(chat, self.habits, with_tools=bool(variables["tools"])), variables)

@@ -12,8 +12,9 @@ from export.build import build
 from export.graphs import leaves
 from export.graphs.targets import TARGETS
 from runtime.bundle import Bundle
-from runtime.engine import selftest, shortlist
+from runtime.engine import shortlist
 from runtime.engine.drafter import Drafter
+from runtime.engine.expected import TOLERANCE
 from runtime.engine.graphs import Inputs
 from tests.drafts import TOKENS, check_guess_after_a_leaf, check_leaves
 from tests.faults import graph_file, read_graph
@@ -48,7 +49,7 @@ def test_runners_up_are_verified_as_leaves(drafting, make_bundle):
 def test_a_reply_through_leaves_has_the_logits_of_its_text(drafting, make_bundle):
     bundle = make_bundle(drafting[0], "rtn")
     decoder = open_program(bundle, "dml", provider="cpu")
-    check_guesses(decoder, bundle, random_tokens(20), 60)
+    check_guesses(decoder, bundle, random_tokens(20), 150)
     assert decoder.speculator.rescues > 3
 
 
@@ -56,7 +57,7 @@ def test_the_self_test_notices_a_device_that_takes_leaves_for_a_chain(drafting, 
     bundle = make_bundle(drafting[0], "rtn")
     assert self_test_error(bundle, "dml", widths=[1, 16], provider="cpu") < 0.01
     monkeypatch.setattr(Inputs, "depths", lambda inputs, width: np.arange(width))
-    assert self_test_error(bundle, "dml", widths=[1, 16], provider="cpu") > selftest.TOLERANCE
+    assert self_test_error(bundle, "dml", widths=[1, 16], provider="cpu") > TOLERANCE
 
 
 def test_a_model_with_a_recurrence_of_its_own_takes_no_leaves(drafting, tmp_path, monkeypatch):

@@ -4,7 +4,8 @@ import pytest
 
 from export.build import build
 from export.graphs.experts import gathered
-from runtime.engine import selftest, sequence
+from runtime.engine import sequence
+from runtime.engine.expected import TOLERANCE
 from runtime.generation.sampling import Sampling
 from tests import fine_rows
 from tests.checkpoints import mean_kl
@@ -29,7 +30,7 @@ def divergence_from_the_cpu(decoder, bundle):
 def test_it_matches_the_cpu_and_reuses_its_state(name, best, make_bundle, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(sequence, "FIRST_CAPACITY", 256)
     bundle = make_bundle(checkpoint_of(name, tmp_path_factory), "rtn")
-    assert self_test_error(bundle, best, widths=[1, 16]) <= selftest.TOLERANCE  # as a load demands
+    assert self_test_error(bundle, best, widths=[1, 16]) <= TOLERANCE  # as a load demands
     model = model_on(bundle, best, 400)
 
     divergence, reuse = divergence_from_the_cpu(model.decoder, bundle), reuse_divergence(model)

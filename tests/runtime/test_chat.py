@@ -8,10 +8,12 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
-from runtime import chat
+from runtime import Model, chat
 from runtime.errors import run_command
 from runtime.terminal.console import read_entries
+from runtime.text.saved import SavedChat
 from tests.runtime.scripted import PATIENCE, scripted_model
+from tests.sights import noise
 
 
 @pytest.fixture
@@ -140,3 +142,15 @@ def test_the_trained_model_resumes_a_saved_chat_in_a_new_process(tiny_bundle, tm
     resumed = command("--load", file, "--prompt", "What is my code?")
     assert resumed.stdout == "Your code is 48213.\n"
     assert " 0 of " not in resumed.stderr
+
+
+def test_pictures_come_from_an_option_and_from_a_command(run, seeing_bundle, tmp_path):
+    noise(16, 16).save(photo := tmp_path / "my photo.png")
+    typed = (
+        f'One\n/image "{photo}"\n/image {tmp_path / "none.png"}\n/retry\nTwo\nThree\n/save {tmp_path / "chat.json"}\n'
+    )
+    _, notes, status = run(Model.load(seeing_bundle, "cpu", 512), typed, "--image", str(photo), "--max-tokens", "2")
+    questions = SavedChat.read(tmp_path / "chat.json").messages[::2]
+    assert [len(each.pictures or ()) for each in questions] == [1, 1, 0]
+    assert (status, "cannot read the picture" in notes) == (1, True)
+    assert "no vision tower" in run(scripted_model(), "", "--image", str(photo))[2]

@@ -12,7 +12,7 @@ class History:
     def __init__(self) -> None:
         self.messages: list[Json] = []
 
-    def say(self, role: str, texts: Iterable[str]) -> None:
+    def say(self, role: str, texts: Iterable[str | Json]) -> None:
         if role == "assistant":
             self._turn()["content"] += _parts(texts)
         else:
@@ -26,7 +26,7 @@ class History:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._turn().setdefault("tool_calls", []).append(call)
 
-    def result(self, call_id: str | None, texts: Iterable[str]) -> None:
+    def result(self, call_id: str | None, texts: Iterable[str | Json]) -> None:
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
 
     def _turn(self) -> Json:
@@ -39,6 +39,11 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     """The template prints this key by key, so it has no key that says nothing."""
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: value for key, value in function.items() if value}}
+
+
+def picture(url: str) -> Json:
+    """A part to put among a message's texts."""
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def named_choice(name: str) -> Json:
@@ -60,5 +65,5 @@ def _name(tool: object) -> str | None:
     return None
 
 
-def _parts(texts: Iterable[str]) -> list[Json]:
-    return [{"type": "text", "text": text} for text in texts]
+def _parts(texts: Iterable[str | Json]) -> list[Json]:
+    return [{"type": "text", "text": text} if isinstance(text, str) else text for text in texts]

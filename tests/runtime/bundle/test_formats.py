@@ -8,6 +8,7 @@ import pytest
 
 from runtime import Conversation, DeltaportError, Model
 from runtime.engine import sequence
+from runtime.engine.tower import Tower
 from runtime.generation.sampling import Sampling
 from tests.constraints import HI, model_with
 from tests.gpus import DATA, need_gpu
@@ -63,6 +64,15 @@ def test_a_schema_holds_with_and_without_the_graph_that_applies_it(version, prov
     model = model_with(folder, open_program(folder, "webgpu", 128, provider=provider, fast=True))
     jsonschema.validate(json.loads(model.chat(HI, response_format=formatted(schema), top_k=5).read().content), schema)
     assert self_test_error(folder, "webgpu", widths=[1, 16], provider=provider, fast=True) < 0.05
+
+
+@pytest.mark.parametrize(("program", "provider"), [("dml", "cpu"), ("dml", "dml"), ("webgpu", "webgpu")])
+def test_the_vision_tower_and_the_leaves_stay_right(program, provider, request):
+    if provider != "cpu":
+        need_gpu(provider, request.config)
+    runner = open_program(folder := DATA / "bundle-v2-vision", program, 16, provider=provider).runner
+    assert Tower(runner.device, runner.program).error() < 0.05
+    assert self_test_error(folder, program, widths=[1, 16], provider=provider) < 0.05
 
 
 @pytest.mark.parametrize("program", ["cpu-fused", "cpu", "dml"])

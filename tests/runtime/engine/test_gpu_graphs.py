@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runtime.engine import sequence
-from runtime.engine.graphs import Graphs, Inputs
+from runtime.engine.graphs import Graphs
 from tests.checkpoints import mean_kl, reference
 from tests.families import FAMILIES, checkpoint_of
 from tests.faults import graph_file, pick_the_smallest
@@ -58,20 +58,6 @@ def test_the_devices_embeddings_equal_the_hosts(make_bundle, random_checkpoint, 
     bundle, tokens = make_bundle(random_checkpoint, quant), random_tokens(50)
     host, device = (open_program(bundle, "webgpu", provider="cpu", fast=fast) for fast in (False, True))
     np.testing.assert_array_equal(logits_in_calls(host, tokens, [50]), logits_in_calls(device, tokens, [50]))
-
-
-@pytest.mark.parametrize("program", ["cpu", *PROGRAMS])
-def test_rotary_positions_are_apart_from_cache_slots(make_bundle, random_checkpoint, program):
-    """Attention sees only distances, so a shift changes nothing and a gap does."""
-    decoder, tokens = open_program(make_bundle(random_checkpoint, "none"), program, provider="cpu"), random_tokens(12)
-
-    def logits(positions):
-        decoder.runner.rewind(decoder.sequence, 0)
-        return decoder.runner.forward(decoder.sequence, Inputs(tokens, 0, positions=positions)).scores().fetch().copy()
-
-    expected = reference(random_checkpoint)(tokens)[-1]
-    assert mean_kl(expected, logits(np.arange(12) + 3000)) < 1e-5
-    assert mean_kl(expected, logits(np.arange(12) * 5)) > 1e-3
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

@@ -208,7 +208,7 @@ def test_a_template_that_knows_reasoning_effort_gets_it():
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "only parts"),
+        ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "must be inline"),
     ],
 )
 def test_refuses_what_it_cannot_honour(client, options, cause, stream):

@@ -130,7 +130,7 @@ def test_serves_what_coding_agents_send():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"messages": [user([{"type": "image", "source": {"type": "url", "url": "x"}}])]}, "of type image"),
+        ({"messages": [user([{"type": "image", "source": {"type": "url", "url": "x"}}])]}, "base64"),
         ({"tool_choice": {"type": "tool"}}, "name of the tool"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         (

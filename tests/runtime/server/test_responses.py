@@ -138,7 +138,7 @@ def test_allowed_tools_are_the_only_ones_offered(url, model):
         ({"previous_response_id": "resp_1"}, "previous_response_id .*stateless"),
         ({"conversation": "conv_1"}, "conversation .*stateless"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
-        ({"input": [user([{"type": "input_image", "image_url": "x"}])]}, "input_image"),
+        ({"input": [user([{"type": "input_image", "image_url": "x"}])]}, "must be inline"),
         ({"tools": [TOOL], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         (
             {"background": True, "truncation": "auto", "tools": [{"type": "web_search"}, {"type": "mcp"}]},

@@ -144,7 +144,7 @@ def test_only_raw_text_gets_the_tokenizers_start_token():
         ("Hello", "not valid"),
         ([{"role": "robot", "content": "Hi"}], "0.role"),
         ([{"role": "user", "contnet": "Hi"}], "needs content"),
-        ([user([{"type": "image_url", "image_url": {"url": "x"}}])], "only parts"),
+        ([user([{"type": "input_audio", "input_audio": {"data": "x"}}])], "only parts"),
         ([user("\ud83d")], "(?i)unicode"),
         ([user("Hi"), {"role": "assistant", "audio": {"id": "a"}}], "no audio"),
         ([user([{"type": "thinking", "thinking": "Hm"}])], "only parts"),

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from runtime.server.dialects.fields import Item, of_types, text_as
-from runtime.server.dialects.history import History
+from runtime.server.dialects.history import History, picture
 from runtime.server.request import Json, Many
 
 BILLING = "x-anthropic-billing-header:"
@@ -17,8 +17,29 @@ class Text(Item):
     type: Literal["text"]
     text: str
 
+    @property
+    def part(self) -> str:
+        return self.text
+
+
+class Inline(Item):
+    type: Literal["base64"]
+    data: str
+
+
+class Image(Item):
+    type: Literal["image"]
+    source: Inline
+
+    @property
+    def part(self) -> Json:
+        return picture(f"data:;base64,{self.source.data}")
+
 
 Texts = Annotated[Many[Text], of_types("text"), text_as("text")]
+Parts = Annotated[
+    Many[Annotated[Text | Image, Field(discriminator="type")]], of_types("text", "image"), text_as("text")
+]
 
 
 class Thinking(Item):
@@ -38,15 +59,15 @@ class ToolUse(Item):
 class ToolResult(Item):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts | None = None
+    content: Parts | None = None
     is_error: bool | None = False
 
 
 class Turn(Item):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
-        Many[Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]],
-        of_types("text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
+        Many[Annotated[Text | Image | Thinking | ToolUse | ToolResult, Field(discriminator="type")]],
+        of_types("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"),
         text_as("text"),
     ]
 
@@ -56,9 +77,9 @@ def read_history(system: list[Text], turns: list[Turn]) -> list[Json]:
     if instructions := [block.text for block in system if block.text and not block.text.startswith(BILLING)]:
         history.say("system", instructions)
     blocks = [(turn.role, block) for turn in turns for block in turn.content]
-    for (role, is_text), run in groupby(blocks, lambda pair: (pair[0], isinstance(pair[1], Text))):
+    for (role, is_text), run in groupby(blocks, lambda pair: (pair[0], isinstance(pair[1], Text | Image))):
         if is_text:
-            history.say(role, [block.text for _, block in run if isinstance(block, Text)])
+            history.say(role, [block.part for _, block in run if isinstance(block, Text | Image)])
             continue
         for _, block in run:
             match block:
@@ -67,6 +88,6 @@ def read_history(system: list[Text], turns: list[Turn]) -> list[Json]:
                 case ToolUse():
                     history.call(block.id, block.name, block.input)
                 case ToolResult():
-                    texts = [part.text for part in block.content or ()]
+                    texts = [each.part for each in block.content or ()]
                     history.result(block.tool_use_id, ["Error:", *texts] if block.is_error else texts)
     return history.messages

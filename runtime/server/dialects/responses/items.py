@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from runtime.server.dialects.fields import Item, of_types, text_as
-from runtime.server.dialects.history import History
+from runtime.server.dialects.history import History, picture
 from runtime.server.dialects.responses.tools import Tools, full_name
 from runtime.server.limits import MAX_MESSAGES, at_most
 from runtime.server.request import Json, Many
@@ -16,7 +16,28 @@ class Text(Item):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-Content = Annotated[Many[Text], of_types("input_text", "output_text", "text", "refusal"), text_as("input_text")]
+class Words(Text):
+    type: Literal["input_text", "output_text", "text", "refusal"]
+
+    @property
+    def part(self) -> str:
+        return self.text
+
+
+class Image(Item):
+    type: Literal["input_image"]
+    image_url: str
+
+    @property
+    def part(self) -> Json:
+        return picture(self.image_url)
+
+
+Content = Annotated[
+    Many[Annotated[Words | Image, Field(discriminator="type")]],
+    of_types("input_text", "output_text", "text", "refusal", "input_image"),
+    text_as("input_text"),
+]
 
 
 class Said(Item):
@@ -78,7 +99,7 @@ def read_history(instructions: str | None, items: list[InputItem]) -> list[Json]
     for item in items:
         match item:
             case Said():
-                history.say(item.role, [part.text for part in item.content])
+                history.say(item.role, [each.part for each in item.content])
             case Reasoning():
                 for part in item.content or item.summary or ():
                     history.reason(part.text)
@@ -87,5 +108,5 @@ def read_history(instructions: str | None, items: list[InputItem]) -> list[Json]
             case CustomCall():
                 history.call(item.call_id, full_name(item.namespace, item.name), {INPUT: item.input})
             case Output():
-                history.result(item.call_id, [part.text for part in item.output])
+                history.result(item.call_id, [each.part for each in item.output])
     return history.messages

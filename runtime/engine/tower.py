@@ -1,0 +1,126 @@
+"""Runs the vision tower: a block at a time, in calls of a few hundred patches that attend to the whole picture."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnxruntime as ort
+
+from runtime.bundle import Program, Role
+from runtime.bundle.ports import Weight
+from runtime.bundle.vision import BLOCKS, View, Vision
+from runtime.engine.expected import Expected
+from runtime.engine.graphs import layout_of
+from runtime.engine.scores import finite
+from runtime.errors import DeltaportError
+from runtime.providers.device import Buffer, Device
+
+WIDEST_CALL, LOGITS = 128, 2**17
+"""The most tokens in a call, and those times the picture's. That bounds its time and its scratch memory."""
+
+
+def patches(view: View, vision: Vision) -> dict[str, np.ndarray]:
+    """The tower's inputs, as (tokens, patches of a token, values)."""
+    merge, patch = vision.merge, vision.patch
+
+    def by_token(grid: np.ndarray) -> np.ndarray:
+        squares = grid.reshape(view.rows, merge, view.columns, merge, -1).swapaxes(1, 2)
+        return squares.reshape(view.rows * view.columns, merge**2, -1).astype(np.float32)
+
+    rows, columns = view.rows * merge, view.columns * merge
+    colours = view.pixels() * np.array(vision.scale, np.float32) + np.array(vision.shift, np.float32)
+    places = np.moveaxis(np.indices((rows, columns)), 0, 2)
+    return {
+        "pixels": by_token(colours.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)),
+        "places": by_token(places),
+        "shares": by_token(places / np.maximum(1, [rows - 1, columns - 1])),
+    }
+
+
+def probe(vision: Vision) -> View:
+    """The self-test's picture, which takes two calls."""
+    rows, columns, side = 17, 8, vision.patch * vision.merge
+    y, x, colour = np.indices((rows * side, columns * side, 3))
+    return View(b"", rows, columns, lambda: (y * y // 50 + x * (1 + colour) + x * y // 30).astype(np.uint8))
+
+
+def sample(embeddings: np.ndarray) -> np.ndarray:
+    """What the self-test compares of them."""
+    return embeddings[::9, :: math.ceil(embeddings.shape[1] / 32)]
+
+
+class Tower:
+    """The tower's graphs in one program. Its weights reach the device when they are first used."""
+
+    def __init__(self, device: Device, program: Program) -> None:
+        assert device.bundle.manifest.vision
+        self.device, self.program, self._vision = device, program, device.bundle.manifest.vision
+        self._sizes: dict[str, int] = {}
+        self._sessions: dict[Role, ort.InferenceSession] = {}
+
+    def encode(self, view: View) -> Iterator[np.ndarray | None]:
+        """Yields None after each block, and then the embeddings (tokens, hidden)."""
+        device, tokens, group = self.device, view.rows * view.columns, self._vision.merge**2
+        width, capacity = self._fit(tokens)
+        calls, inputs = list[dict[str, Buffer]](), patches(view, self._vision)
+        shared = {"absent": device.allocate((np.arange(capacity * group) >= tokens * group).astype(np.float32))}
+        for start in range(0, tokens, width):
+            padding = [(0, max(0, start + width - tokens)), (0, 0), (0, 0)]
+            own = {name: device.allocate(np.pad(x[start : start + width], padding)) for name, x in inputs.items()}
+            own["rows"] = device.allocate(start * group + np.arange(width * group, dtype=np.int32).reshape(width, -1))
+            self._run("patch", 0, own, shared)
+            own["stream"] = own.pop("embedded")
+            calls.append(own)
+        for block in range(self._vision.depth):
+            for role in ("project", "mix"):
+                for own in calls:
+                    self._run(role, block, own, shared)
+            device.read(calls[-1]["stream"])  # or a GPU would queue it all, past any cancellation
+            yield None
+        for own in calls:
+            self._run("merge", 0, own, shared)
+        yield finite(np.concatenate([device.read(own["embeddings"]) for own in calls])[:tokens])
+
+    def error(self) -> float:
+        """The relative error of the embeddings of the self-test's picture."""
+        *_, embeddings = self.encode(probe(self._vision))
+        assert embeddings is not None
+        wanted = np.array(Expected.read(self.device.bundle).picture)
+        return float((np.linalg.norm(sample(embeddings) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max())
+
+    def _fit(self, tokens: int) -> tuple[int, int]:
+        """The tokens of a call, and of the caches. A GPU compiles its graphs for each pair, so it gets few."""
+        if self.program.padded:
+            capacity = max(2 * WIDEST_CALL, 1 << (tokens - 1).bit_length())
+            width = min(WIDEST_CALL, LOGITS // capacity)
+        else:
+            calls = math.ceil(tokens / min(WIDEST_CALL, LOGITS // tokens))
+            width = math.ceil(tokens / calls)
+            capacity = calls * width
+        if (sizes := {"tokens": width, "context": capacity * self._vision.merge**2}) != self._sizes:
+            self._sizes, self._sessions = sizes, {}
+        return width, capacity
+
+    def _run(self, role: Role, block: int, own: dict[str, Buffer], shared: dict[str, Buffer]) -> None:
+        """The caches are `shared` by all calls, and written in place. The stream takes turns with a spare buffer."""
+        if role not in self._sessions:
+            if (graph := self.program.graph(role)) is None:
+                raise DeltaportError(f"the bundle's manifest lists no graph {role}")
+            self._sessions[role] = self.device.session(self.program, graph, self._sizes)
+        session = self._sessions[role]
+
+        def buffer(declared: ort.NodeArg) -> Buffer:
+            name, caches = declared.name.removeprefix("next."), "context" in declared.shape
+            if isinstance(port := self.program.ports.get(name), Weight):
+                tensor = port.tensor.replace(f"{BLOCKS}0.", f"{BLOCKS}{block}.")
+                return self.device.weight(port.model_copy(update={"tensor": tensor}), *layout_of(declared, 0))
+            owner, key = (shared, name) if caches else (own, declared.name)
+            if key not in owner:
+                rows = self._sizes["context" if caches else "tokens"]
+                owner[key] = self.device.allocate(np.zeros(*layout_of(declared, rows)))
+            return owner[key]
+
+        outputs = {declared.name: buffer(declared) for declared in session.get_outputs()}
+        self.device.run(session, {declared.name: buffer(declared) for declared in session.get_inputs()}, outputs)
+        if role == "mix":
+            own["stream"], own["next.stream"] = own["next.stream"], own["stream"]

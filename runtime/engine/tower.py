@@ -17,6 +17,7 @@ from runtime.providers.device import Buffer, Device
 
 WIDEST_CALL, LOGITS = 128, 2**17
 """The most tokens in a call, and those times the picture's. That bounds its time and its scratch memory."""
+_SHARED = "keys", "values", "absent"
 
 
 def patches(view: View, vision: Vision) -> dict[str, np.ndarray]:
@@ -110,14 +111,13 @@ class Tower:
         session = self._sessions[role]
 
         def buffer(declared: ort.NodeArg) -> Buffer:
-            name, caches = declared.name.removeprefix("next."), "context" in declared.shape
+            name = declared.name.removeprefix("next.")
             if isinstance(port := self.program.ports.get(name), Weight):
                 tensor = port.tensor.replace(f"{BLOCKS}0.", f"{BLOCKS}{block}.")
                 return self.device.weight(port.model_copy(update={"tensor": tensor}), *layout_of(declared, 0))
-            owner, key = (shared, name) if caches else (own, declared.name)
+            owner, key, size = (shared, name, "context") if name in _SHARED else (own, declared.name, "tokens")
             if key not in owner:
-                rows = self._sizes["context" if caches else "tokens"]
-                owner[key] = self.device.allocate(np.zeros(*layout_of(declared, rows)))
+                owner[key] = self.device.allocate(np.zeros(*layout_of(declared, self._sizes[size])))
             return owner[key]
 
         outputs = {declared.name: buffer(declared) for declared in session.get_outputs()}

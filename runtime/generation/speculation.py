@@ -12,6 +12,7 @@ from runtime.generation.guesses import Guesses, Leaf
 _LONGEST_MATCH = 32
 _MIN_GAIN, _MIN_CHANCE = 0.1, 0.1
 _NEXT_GUESS = 0.5
+"""A chain of guesses goes on while it is at least this likely to be right."""
 _START_CREDIT, _MAX_CREDIT = 3.0, 8.0
 _GOOD_DRAFT = 0.8
 """The share of right guesses with which a draft layer must pay, to be tried at all."""

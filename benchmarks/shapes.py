@@ -24,6 +24,17 @@ TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+VISION = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+PREPROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "size": {"shortest_edge": 2**16, "longest_edge": 2**24},
+    **{"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+}
 
 
 def write_checkpoint(config_file: Path, folder: Path, layers: int | None = None) -> None:
@@ -35,7 +46,9 @@ def write_checkpoint(config_file: Path, folder: Path, layers: int | None = None)
             text["layer_types"] = text["layer_types"][:layers]
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    write_tokenizer(text["vocab_size"], folder)
+    write_tokenizer(text["vocab_size"], folder, {config[key]: word for key, word in VISION.items() if key in config})
+    if "vision_config" in config:
+        (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
 
     shards = group_into_shards(tensor_shapes(folder, text))
     files = [folder / f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
@@ -94,18 +107,26 @@ def write_shard(path: Path, shapes: dict[str, torch.Size]) -> None:
 
 def random_values(name: str, shape: torch.Size) -> torch.Tensor:
     """One period of a tensor. Matrices keep the size of their input, so activations stay finite through any depth."""
-    mean, spread = (0.0, shape[-1] ** -0.5) if len(shape) > 1 else (0.5 * ("norm" in name), 0.1)
+    mean, spread = (
+        (0.0, (shape[1:].numel() if len(shape) > 3 else shape[-1]) ** -0.5)
+        if len(shape) > 1
+        else (0.5 * ("norm" in name), 0.1)
+    )
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return torch.empty(min(shape.numel(), PERIOD)).normal_(mean, spread, generator=generator).bfloat16()
 
 
-def write_tokenizer(size: int, folder: Path) -> None:
-    """A tokenizer of bytes, filled up with unused words so that the whole output table takes part."""
+def write_tokenizer(size: int, folder: Path, placed: dict[int, str] | None = None) -> None:
+    """A tokenizer of bytes, filled up with unused words so that the whole output table takes part.
+
+    `placed` has further special tokens, by their ids.
+    """
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     words = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{index}" for index in range(256, size - len(specials))]
+    words = [(placed or {}).get(index, word) for index, word in enumerate(words)]
     tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(specials)
+    tokenizer.add_special_tokens([*specials, *(placed or {}).values()])
     tokenizer.save(str(folder / "tokenizer.json"))
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(options))

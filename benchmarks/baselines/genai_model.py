@@ -1,6 +1,6 @@
-"""Runs onnxruntime-genai's builder for WebGPU, with random 4-bit codes in place of rounded weights.
+"""Runs onnxruntime-genai's builder, with random 4-bit codes in place of rounded weights.
 
-    python benchmarks/baselines/genai_model.py CHECKPOINT FOLDER [--round]
+    python benchmarks/baselines/genai_model.py CHECKPOINT FOLDER [--round] [--provider cpu]
 
 Converting and rounding the matrices takes most of the builder's time and memory, and makes no difference to a timing.
 `--round` runs the builder untouched. It writes the same model.onnx, and only the weights' values differ.
@@ -26,7 +26,6 @@ OPTIONS = [
     "hf_token=false",
     "exclude_mtp=true",  # the model does not load otherwise
     "prune_lm_head=true",
-    "enable_webgpu_graph=true",
 ]
 HOLLOW = Path("hollow.bin")
 """A sparse file in the working folder, which stands in for every matrix that is to be rounded."""
@@ -68,13 +67,15 @@ def main() -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
     parser.add_argument("folder", metavar="FOLDER", type=Path)
     parser.add_argument("--round", action="store_true", help="round the checkpoint's own weights")
+    parser.add_argument("--provider", default="webgpu", choices=("webgpu", "cpu"))
     options = parser.parse_args()
 
     sys.path.insert(0, str(BUILDER.parent))  # the builder imports its parts as top-level modules
     if not options.round:
         skip_rounding()
     paths = ["-i", str(options.checkpoint.resolve()), "-o", str(options.folder.resolve())]
-    sys.argv[1:] = [*paths, "-p", "int4", "-e", "webgpu", "--extra_options", *OPTIONS]
+    capture = ["enable_webgpu_graph=true"] * (options.provider == "webgpu")
+    sys.argv[1:] = [*paths, "-p", "int4", "-e", options.provider, "--extra_options", *OPTIONS, *capture]
     with TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         runpy.run_path(str(BUILDER), run_name="__main__")
 

@@ -71,7 +71,7 @@ def deltaport(label: str, settings: list[str], timeout: float) -> Contestant:
     python, builder = (shlex.split(given[name]) or [sys.executable] for name in ("python", "builder"))
 
     def recipe(shape: Shape, checkpoint: Path, target: Path) -> list[object]:
-        return [*builder, "-m", "export.build", checkpoint, "-o", target, "--quant", "rtn", "--no-check"]
+        return [*builder, "-m", "export.build", checkpoint, "-o", target, "--quant", "rtn", "--no-check", "--no-vision"]
 
     def time(bundle: Path) -> Timing:
         found = time_deltaport(python, bundle, "--provider", given["provider"], "--depths", PROMPT, timeout=timeout)

@@ -1,0 +1,62 @@
+"""The seconds and the memory to the first token for a 1920x1080 screenshot, beside onnxruntime-genai.
+
+    python -m benchmarks.pictures DIR [--provider webgpu] [--genai CHECKPOINT FOLDER]
+
+Each row is a new process. The memory is the host's. On a GPU, an earlier picture has compiled the graphs.
+"""
+
+import argparse
+import io
+import json
+import sys
+from time import perf_counter
+
+from PIL import Image
+
+from benchmarks.peers import last_record
+from runtime import Model
+from runtime.bench import peak_memory
+from runtime.bundle.vision import views
+from runtime.text.gallery import IMAGE_TOKENS
+
+WHOLE = 2040
+"""The screenshot's tokens, if it is not scaled down."""
+
+
+def first_token(model: Model) -> dict[str, float]:
+    Image.effect_noise((1920, 1080), 50).convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
+    picture = {"type": "image_url", "image_url": {"url": file.getvalue()}}
+    began = perf_counter()
+    prompt = model.tokenizer.encode_chat([{"role": "user", "content": ["What is this?", picture]}])
+    model.decoder.runner.sight.look(views(prompt))
+    seen = perf_counter() - began
+    next(model.generate(prompt, 1, ignore_stop=True))
+    return {"tower": seen, "first token": perf_counter() - began, "peak MiB": peak_memory() / 2**20}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("bundle", metavar="DIR")
+    parser.add_argument("--provider", default="cpu", choices=("cpu", "dml", "webgpu"))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--genai", nargs=2, metavar=("CHECKPOINT", "FOLDER"), help="see baselines/genai_picture.py")
+    parser.add_argument("--only", type=int, metavar="TOKENS", help="time deltaport at this cap, and print JSON")
+    options = parser.parse_args()
+    if options.only:
+        model = Model.load(options.bundle, options.provider, 4096, threads=options.threads, image_tokens=options.only)
+        print(json.dumps([first_token(model) for _ in range(1 if options.provider == "cpu" else 2)][-1]))
+        return
+
+    ours = __spec__.name, options.bundle, f"--provider={options.provider}", "--only"
+    commands = {f"deltaport, {cap:,} tokens": [*ours, cap] for cap in (IMAGE_TOKENS, WHOLE)}
+    if options.genai:
+        flags = ["--webgpu"] * (options.provider == "webgpu")
+        commands[f"genai, {WHOLE:,} tokens"] = ["benchmarks.baselines.genai_picture", *options.genai, *flags]
+    print("| | tower, s | first token, s | peak MiB |\n|---|---|---|---|")
+    for name, command in commands.items():
+        found = last_record(sys.executable, "-m", *command, f"--threads={options.threads}")
+        print(f"| {name} | {found['tower']:.2f} | {found['first token']:.2f} | {found['peak MiB']:,.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

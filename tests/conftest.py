@@ -79,10 +79,10 @@ def seeing_checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cpu_programs_only():
     """For modules whose own builds never reach a GPU. Tracing its graphs is most of a small build."""
-    from tests.programs import leave_out_gpu_programs
+    from tests.programs import build_only
 
     with pytest.MonkeyPatch.context() as patch:
-        leave_out_gpu_programs(patch)
+        build_only(patch, "cpu")
         yield
 
 
@@ -93,18 +93,20 @@ def make_bundle(tmp_path_factory):
     Processes share their bundles if DELTAPORT_TEST_BUNDLES names a folder, which must be emptied when the code changes.
     """
     from export.build import build
-    from export.graphs.targets import TARGETS
+    from runtime.providers.table import PROVIDERS
     from tests.checkpoints import fingerprint
+    from tests.programs import build_only
 
     shelf = Path(os.environ.get("DELTAPORT_TEST_BUNDLES") or tmp_path_factory.mktemp("bundles")).resolve()
 
     @cache
-    def make(checkpoint, quant, format="bundle"):
-        folder = shelf / fingerprint(checkpoint) / format / quant
+    def make(checkpoint, quant, format="bundle", only=None):
+        """With `only`, it has the programs of that provider and of the CPU."""
+        folder = shelf / fingerprint(checkpoint) / (only or format) / quant
         if not folder.exists():
             own = folder.with_name(uuid4().hex)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("export.graphs.programs.TARGETS", TARGETS)  # also under `cpu_programs_only`
+                build_only(patch, *[only] if only else PROVIDERS)  # also under `cpu_programs_only`
                 build(checkpoint, own, quant=quant, format=format, olive=False, check=False)
             with suppress(OSError):  # another process was quicker
                 own.rename(folder)

@@ -42,8 +42,9 @@ def open_program(
     return Decoder(Engine(runner, runner.start(context), []), speculate, budget)
 
 
-def leave_out_gpu_programs(monkeypatch):
-    targets = {name: target for name, target in TARGETS.items() if target.provider == "cpu"}
+def build_only(monkeypatch, *providers):
+    """Leaves out the other GPUs' programs."""
+    targets = {name: target for name, target in TARGETS.items() if target.provider in (*providers, "cpu")}
     monkeypatch.setattr("export.graphs.programs.TARGETS", targets)
 
 

@@ -39,7 +39,7 @@ def test_a_token_at_the_widths_of_qwen3_5_0_8b(gpu_work, make_bundle, tmp_path):
     widths = {"hidden_size": 1024, "intermediate_size": 3584, "head_dim": 256, "num_attention_heads": 8}
     scan = {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_key_head_dim": 128}
     config = qwen(num_hidden_layers=4, layer_types=None, linear_value_head_dim=128, **widths, **scan)
-    decoder = open_program(make_bundle(save_random(config, tmp_path), "rtn"), "dml", 2048)
+    decoder = open_program(make_bundle(save_random(config, tmp_path), "rtn", only="dml"), "dml", 2048)
     work = one_token(gpu_work, decoder.generate([5], Sampling(top_k=20, presence_penalty=1.5), 9))
     assert 0 < work["dispatches"] <= 230
     assert work["copied_bytes"] <= 4096
@@ -49,7 +49,7 @@ def test_a_token_at_the_widths_of_qwen3_5_0_8b(gpu_work, make_bundle, tmp_path):
 def wide_bundle(make_bundle, tmp_path_factory):
     """Weights that outweigh all activations."""
     config = qwen(hidden_size=256, intermediate_size=256, vocab_size=16384, tie_word_embeddings=True)
-    return make_bundle(save_random(config, tmp_path_factory.mktemp("wide")), "none")
+    return make_bundle(save_random(config, tmp_path_factory.mktemp("wide")), "none", only="dml")
 
 
 def test_graphs_share_one_copy_of_the_weights(gpu_work, wide_bundle):
@@ -63,7 +63,7 @@ def test_graphs_share_one_copy_of_the_weights(gpu_work, wide_bundle):
 def test_the_scratch_memory_of_a_prompt_does_not_grow_with_the_layers(gpu_work, make_bundle, tmp_path):
     def scratch(layers):
         config = qwen(num_hidden_layers=layers, layer_types=["linear_attention"] * layers)
-        decoder = open_program(make_bundle(save_random(config, tmp_path / str(layers)), "rtn"), "dml", 300)
+        decoder = open_program(make_bundle(save_random(config, tmp_path / str(layers)), "rtn", only="dml"), "dml", 300)
         decoder.runner.read(decoder.sequence, [1]).scores()
         with gpu_work() as work:
             decoder.runner.read(decoder.sequence, [1] * 128).scores()
@@ -74,7 +74,7 @@ def test_the_scratch_memory_of_a_prompt_does_not_grow_with_the_layers(gpu_work, 
 
 def test_both_sets_of_states_share_the_scratch_memory_of_each_width(gpu_work, make_bundle, tmp_path):
     config = qwen(hidden_size=256, intermediate_size=2048, num_hidden_layers=2, layer_types=KINDS)
-    decoder = open_program(make_bundle(save_random(config, tmp_path), "rtn"), "dml", 600)
+    decoder = open_program(make_bundle(save_random(config, tmp_path), "rtn", only="dml"), "dml", 600)
     for width in (1, 128):
         with gpu_work() as first:
             decoder.runner.read(decoder.sequence, [1] * width).scores()
@@ -86,7 +86,7 @@ def test_both_sets_of_states_share_the_scratch_memory_of_each_width(gpu_work, ma
 
 def test_the_doctors_estimate_agrees_with_what_is_allocated(gpu_work, make_bundle, tmp_path):
     config = qwen(hidden_size=256, intermediate_size=1024, num_hidden_layers=2, layer_types=KINDS)
-    bundle = make_bundle(save_random(config, tmp_path), "rtn")
+    bundle = make_bundle(save_random(config, tmp_path), "rtn", only="dml")
     with gpu_work() as work:
         runner, sequence = attrgetter("runner", "sequence")(open_program(bundle, "dml", 2048))
         for width in (1, 1, 16, 16, 64, 64, 512, 512):

@@ -64,7 +64,7 @@ def test_two_bits_reach_only_the_kernels_that_are_fast_on_any_processor(make_bun
 @pytest.mark.parametrize("edition", EDITIONS)
 def test_leaving_out_the_rounding_of_activations_stays_within_the_stated_bound(edition, make_bundle, tmp_path_factory):
     checkpoint = checkpoint_of(edition, tmp_path_factory)
-    found = logits_in_calls(open_program(make_bundle(checkpoint, "none"), "cpu"), TOKENS, [190, *[1] * 10])
+    found = logits_in_calls(open_program(make_bundle(checkpoint, "none", only="cpu"), "cpu"), TOKENS, [190, *[1] * 10])
     divergence = mean_kl(reference(checkpoint, rounds_activations=True)(TOKENS), found)
     print(f"mean KL {divergence:.1e}")
     assert 1e-8 < divergence < 1e-3

@@ -103,7 +103,7 @@ def test_a_config_saved_by_a_windows_editor_is_read(folder, encoding):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_checkpoints_match_transformers(tmp_path, make_bundle, dtype):
     checkpoint, tokens = save_random(qwen(), tmp_path, dtype=dtype), random_tokens(20)
-    found = logits_in_calls(open_program(make_bundle(checkpoint, "none"), "cpu"), tokens, [20])
+    found = logits_in_calls(open_program(make_bundle(checkpoint, "none", only="cpu"), "cpu"), tokens, [20])
     assert mean_kl(reference(checkpoint)(tokens), found) < 1e-4
 
 

@@ -60,7 +60,7 @@ def test_yarn_as_qwens_card_advises_reaches_the_graphs_and_lengthens_the_context
     rope = YARN | {"original_max_position_embeddings": 262144, "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     folder = edited("qwen3.5", rope_parameters=rope, max_position_embeddings=262144)
     for program in ("cpu", "cpu-fused"):
-        found = logits_in_calls(open_program(make_bundle(folder, "none"), program), TOKENS, [99, 1])
+        found = logits_in_calls(open_program(make_bundle(folder, "none", only="cpu"), program), TOKENS, [99, 1])
         assert mean_kl(reference(folder)(TOKENS), found) < 1e-8
     assert define(Checkpoint.open(folder)).max_context == 4 * 262144
 

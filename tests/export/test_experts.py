@@ -134,7 +134,7 @@ def test_a_size_limit_with_room_to_spare_goes_to_the_experts_too(tmp_path, tmp_p
 
 
 def test_a_draft_layer_with_experts_changes_no_token(make_bundle, tmp_path_factory):
-    bundle = make_bundle(checkpoint_of("qwen3.5-moe", tmp_path_factory), "none")
+    bundle = make_bundle(checkpoint_of("qwen3.5-moe", tmp_path_factory), "none", only="cpu")
     drafting, plain = (Model.load(bundle, "cpu", speculate=speculate) for speculate in (True, False))
     assert drafting.decoder.drafter
     replies = [list(model.generate([1, 2, 3], 30, temperature=0, ignore_stop=True)) for model in (drafting, plain)]

@@ -48,7 +48,7 @@ def test_the_table_covers_every_family():
 
 @every_layout
 def test_the_float_bundle_matches_transformers(checkpoint, make_bundle):
-    bundle, expected = make_bundle(checkpoint, "none"), reference(checkpoint)(TOKENS)
+    bundle, expected = make_bundle(checkpoint, "none", only="cpu"), reference(checkpoint)(TOKENS)
     for program in ("cpu", "cpu-fused"):
         found = logits_in_calls(open_program(bundle, program), TOKENS, CALLS)
         print(f"{program}: mean KL {mean_kl(expected, found):.1e}")
@@ -96,7 +96,7 @@ def test_it_has_every_program(checkpoint, make_bundle):
 
 @every_family
 def test_a_resumed_chat_gives_the_logits_of_a_cold_start(checkpoint, make_bundle):
-    assert reuse_divergence(Model.load(make_bundle(checkpoint, "none"), "cpu")) < 1e-8
+    assert reuse_divergence(Model.load(make_bundle(checkpoint, "none", only="cpu"), "cpu")) < 1e-8
 
 
 @every_family

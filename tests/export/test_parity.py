@@ -35,7 +35,7 @@ def expected(checkpoint):
 
 @pytest.mark.parametrize("program", ["cpu-fused", "cpu"])
 def test_logits_match_transformers(make_bundle, checkpoint, expected, program):
-    decoder = open_program(make_bundle(checkpoint, "none"), program)
+    decoder = open_program(make_bundle(checkpoint, "none", only="cpu"), program)
     errors = {
         case: mean_kl(expected(tuple(tokens)), logits_in_calls(decoder, tokens, calls))
         for case, (tokens, calls) in CASES.items()

@@ -54,7 +54,7 @@ def test_a_greedy_checkpoint_gives_transformers_tokens(folder, make_bundle, file
         edit_config(folder, **options)
     else:
         (folder / file).write_text(json.dumps(options))
-    model, prompt = Model.load(make_bundle(folder, "none"), "cpu"), list(range(40, 60))
+    model, prompt = Model.load(make_bundle(folder, "none", only="cpu"), "cpu"), list(range(40, 60))
     unused = list(range(model.bundle.manifest.vocabulary, model.bundle.manifest.table_rows))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
     expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=40, suppress_tokens=unused)[0, 20:].tolist()

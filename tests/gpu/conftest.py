@@ -4,11 +4,17 @@ import pytest
 
 from runtime.providers.device import VERSION
 from tests.gpus import PROGRAMS, need_gpu
+from tests.programs import build_only
 
 
 @pytest.fixture(scope="session", params=PROGRAMS)
 def provider(request):
     return need_gpu(request.param, request.config)
+
+
+@pytest.fixture
+def own_programs_only(provider, monkeypatch):
+    build_only(monkeypatch, provider)
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,7 @@ def test_it_matches_the_cpu_and_reuses_its_state(name, best, make_bundle, tmp_pa
     assert reuse < 2e-4
 
 
+@pytest.mark.usefixtures("own_programs_only")
 @pytest.mark.parametrize("quant", ["rtn", "none"])
 def test_experts_in_several_slabs_match_the_cpu(quant, provider, best, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(gathered, "EXPERT_SLAB", 14 * 128 * 64)
@@ -49,6 +50,7 @@ def test_experts_in_several_slabs_match_the_cpu(quant, provider, best, tmp_path,
     assert mean_kl(expected, logits_in_calls(open_program(bundle, program, 400), TOKENS, CALLS)) < 2e-3
 
 
+@pytest.mark.usefixtures("own_programs_only")
 def test_the_byte_level_sample_generates(tmp_path, best):
     checkpoint = train_bytes(tmp_path / "checkpoint", steps=40)
     options = {"definition": BYTES / "model.py", "calibration_tokens": 512, "olive": False, "check": False}
@@ -59,6 +61,7 @@ def test_the_byte_level_sample_generates(tmp_path, best):
     assert list(decoder.generate(prompt, greedy, 12)) == list(expected)
 
 
+@pytest.mark.usefixtures("own_programs_only")
 def test_matrices_with_fine_rows_match_pytorch(random_checkpoint, best, tmp_path, monkeypatch):
     bundle, expected = fine_rows.build_with_fine_rows(random_checkpoint, tmp_path / "bundle", monkeypatch, quant="rtn")
     found = logits_in_calls(open_program(bundle.folder, best, 64, widest=16), fine_rows.TOKENS, fine_rows.CALLS)

@@ -12,7 +12,7 @@ from tests.programs import model_on, open_program
 
 @pytest.fixture(scope="module")
 def tiny(provider, tiny_bundle):
-    model = Model.load(tiny_bundle, provider, 128, speculate=False)
+    model = Model.load(tiny_bundle, provider, 128)
     assert not model.notes
     return model
 
@@ -31,6 +31,7 @@ def test_the_tiny_checkpoint_recalls_a_code_with_the_logits_of_the_cpu(tiny, tin
     assert mean_kl(Model.load(tiny_bundle, "cpu").logits(tokens), tiny.logits(tokens)) < 2e-3
 
 
+@pytest.mark.usefixtures("own_programs_only")
 def test_the_draft_layer_guesses_as_on_the_cpu(best, tiny_checkpoint, tmp_path, monkeypatch):
     for module in ("export.graphs.programs", "runtime.engine.shortlist"):
         monkeypatch.setattr(f"{module}.COMMON_TOKENS", 2000)

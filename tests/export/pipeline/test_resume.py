@@ -14,7 +14,7 @@ from export.calibration.parts import PlainParts
 from export.pipeline.workspace import Workspace
 from runtime import DeltaportError
 from tests.checkpoints import llama, save_random
-from tests.programs import leave_out_gpu_programs
+from tests.programs import build_only
 
 pytestmark = pytest.mark.usefixtures("cpu_programs_only")
 
@@ -108,7 +108,7 @@ def build_until(checkpoint, output, moment, counter):
             if counter.value == moment:
                 psutil.Process().kill()
 
-    leave_out_gpu_programs(pytest.MonkeyPatch())
+    build_only(pytest.MonkeyPatch())
     sys.addaudithook(count)
     build(checkpoint, output, **OPTIONS)
 

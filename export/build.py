@@ -10,13 +10,14 @@ from typing import Any, get_args
 
 from export.genai.folder import GenaiFolder
 from export.pipeline.assemble import Check, assemble
-from export.pipeline.progress import show_progress, size
+from export.pipeline.progress import show_progress
 from export.pipeline.settings import Settings
 from export.pipeline.source import Source
 from export.pipeline.weights import fetch, write_weights
 from export.pipeline.workspace import Workspace
 from runtime.bundle import WEIGHTS, Bundle
 from runtime.errors import memory_errors, run_command
+from runtime.units import size
 
 Built = Bundle | GenaiFolder
 
@@ -30,13 +31,13 @@ def build(model: str | Path, output: str | Path | None = None, *, olive: bool = 
     settings = Settings.parse(**options)
     source = Source.preview(model, settings)
     checkpoint = source.definition.checkpoint
-    name = f"{checkpoint.name}-{settings.quant}" + "-genai" * (settings.format == "genai")
+    name = f"{Path(checkpoint.name).name}-{settings.quant}" + "-genai" * (settings.format == "genai")
     with Workspace.claim(output or name) as workspace:
-        source = fetch(source, model, settings, workspace)
+        source = fetch(source, settings, workspace)
         if olive and settings.quant == "awq":
             from export.pipeline.workflow import run_workflow  # importing Olive takes seconds
 
-            run_workflow(checkpoint.folder, workspace.output, settings)
+            run_workflow(checkpoint.place, workspace.output, settings)
         else:
             assemble(source, settings, workspace, key=write_weights(source, settings, workspace))
     return (Bundle if settings.format == "bundle" else GenaiFolder).open(workspace.output)
@@ -47,7 +48,8 @@ def model_bytes(bundle: Built) -> int:
     return sum(file.stat().st_size for file in [bundle.folder / WEIGHTS, *bundle.folder.rglob("*.onnx*")])
 
 
-def summary(bundle: Built) -> str:
+def summary(bundle: Built, hint: str | None = None) -> str:
+    """`hint` is the command that runs a bundle."""
     folder = bundle.folder.relative_to(Path.cwd()) if bundle.folder.is_relative_to(Path.cwd()) else bundle.folder
     widths = Counter(matrix.bits for matrix in bundle.manifest.matrices.values())
     contents = ", ".join(f"{count} matrices at {bits} bits" for bits, count in sorted(widths.items())) or "float32"
@@ -68,14 +70,15 @@ def summary(bundle: Built) -> str:
     if isinstance(bundle, GenaiFolder):
         return "\n".join([*lines, "", f"Load it with onnxruntime_genai.Model({str(folder)!r})"])
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return "\n".join([*lines, "", f"Chat with it: python -m runtime.chat {quote([str(folder)])}"])
+    return "\n".join([*lines, "", f"Chat with it: {hint or f'python -m runtime.chat {quote([str(folder)])}'}"])
 
 
-def main() -> None:
+def make_parser(default_output: str = "NAME-QUANT[-genai]") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m export.build", description="Builds a bundle from a checkpoint.")
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its name on the Hugging Face hub")
-    parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write (default: NAME-QUANT[-genai])")
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint or a LoRA adapter: its folder, or its hub name")
+    parser.add_argument("-o", "--output", metavar="DIR", help=f"the folder to write (default: {default_output})")
     placeholders = {"definition": "FILE", "calibration": "FILE", "calibration_tokens": "N", "max_size": "SIZE"}
+    placeholders |= {"name": "NAME", "base": "MODEL"}
     for name, field in Settings.model_fields.items():
         flag = "--" + name.replace("_", "-")
         text = f"{field.description}" + ("" if field.default is None else f" (default: {field.default})")
@@ -86,7 +89,11 @@ def main() -> None:
         else:
             choices = get_args(field.annotation)
             parser.add_argument(flag, type=type(field.default), choices=choices, default=field.default, help=text)
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    arguments = make_parser().parse_args()
     show_progress()
     print(summary(build(**vars(arguments))))
 

@@ -17,6 +17,8 @@ from torch import Tensor
 from runtime.errors import DeltaportError
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
+HEAD = "lm_head.weight"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
 LFS_POINTER = b"version https://git-lfs"
 MERGE = "Merge it into the model with merge_and_unload, and build from a folder that holds only the result"
@@ -54,6 +56,8 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
     entries: dict[str, Entry]
+    adapter: Path | None = None
+    """The folder of a LoRA adapter that is merged into the `entries`. `folder` is then that of its base."""
 
     @classmethod
     def open(cls, place: str | Path) -> Self:
@@ -80,21 +84,30 @@ class Checkpoint:
         for stored, entry in (item for header in headers for item in header.items()):
             if ".lora_" in stored:
                 raise DeltaportError(f"{entry.file} holds a LoRA adapter ({stored}). {MERGE}")
-            first = entries.setdefault(name := _unwrapped(stored), entry)
+            first = entries.setdefault(name := unwrapped(stored), entry)
             if first is not entry and first.file.exists() and entry.file.exists() and not same(first, entry):
                 raise DeltaportError(f"{first.file.name} and {entry.file.name} in {folder} hold two versions of {name}")
-        cached = folder.parent.name == "snapshots"
-        name = folder.parents[1].name.rpartition("--")[2] if cached else folder.name
-        return cls(name, folder, read_json(folder / CONFIG), entries)
+        return cls(name_of(folder), folder, read_json(folder / CONFIG), entries)
+
+    @property
+    def place(self) -> Path:
+        """From which it can be found again."""
+        return self.adapter or self.folder
 
     @property
     def files(self) -> list[Path]:
-        return sorted({entry.file for entry in self.entries.values()})
+        adapter = {self.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)} if self.adapter else set()
+        return sorted(adapter | {entry.file for entry in self.entries.values()})
 
     @cached_property
     def downloaded(self) -> bool:
         """If not, only the names, shapes and types of its tensors are known."""
         return all(file.exists() for file in self.files)
+
+    @property
+    def missing_bytes(self) -> int:
+        missing = {file for file in self.files if not file.exists()}
+        return sum(entry.nbytes for entry in self.entries.values() if entry.file in missing)
 
     def rows(self, name: str, which: slice | Tensor = slice(None)) -> Tensor:
         """Copies rows of a tensor as float32."""
@@ -102,6 +115,16 @@ class Checkpoint:
         if not rows.sum().isfinite():
             raise DeltaportError(f"tensor {name} in {self.entries[name].file.name} holds NaN or infinite values")
         return rows
+
+
+def repository_of(folder: Path) -> str | None:
+    """The hub's name for a folder in its cache."""
+    cached = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
+    return folder.parents[1].name.removeprefix("models--").replace("--", "/") if cached else None
+
+
+def name_of(folder: Path) -> str:
+    return (repository_of(folder) or folder.name).rpartition("/")[2]
 
 
 def same(first: Entry, second: Entry) -> bool:
@@ -140,8 +163,8 @@ def listing(folder: Path) -> set[str]:
 
 def weight_files(folder: Path, present: Collection[str]) -> list[str]:
     """Those of the files `present` that transformers loads. The JSON files among them must be in `folder`."""
-    if "adapter_config.json" in present and any(name.startswith("adapter_model.") for name in present):
-        raise DeltaportError(f"{folder} holds a PEFT adapter. {MERGE}")
+    if ADAPTER_CONFIG in present and any(name.startswith("adapter_model.") for name in present):
+        raise DeltaportError(f"{folder} holds a PEFT adapter beside other weights. Give each a folder of its own")
     chosen = read_json(folder / CONFIG).get("transformers_weights")
     if chosen := str(chosen or next((name for name in (SINGLE, INDEX) if name in present), "")):
         names = _shards(folder, chosen) if chosen.endswith(".index.json") else [chosen]
@@ -184,7 +207,7 @@ def _shards(folder: Path, index: str) -> list[str]:
     return sorted(set(map(str, shards.values())))
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     for wrapper in WRAPPERS:
         name = wrapper.sub("", name)
     return name

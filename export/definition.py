@@ -9,14 +9,12 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from export.checkpoint import Checkpoint, same
+from export.checkpoint import HEAD, Checkpoint, same
 from export.config import AttentionConfig, Config
 from export.layers import Head, RMSNorm, linear
 from export.tower import Tower
 from runtime.bundle.vision import TOWER
 from runtime.errors import DeltaportError, describe
-
-HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)

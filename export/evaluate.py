@@ -8,7 +8,7 @@ from torch import Tensor
 
 from export.build import model_bytes
 from export.calibration.layerwise import FloatModel
-from export.pipeline.progress import progress, show_progress, size
+from export.pipeline.progress import progress, show_progress
 from export.pipeline.scoring import Scores, compare, logit_rows, streamed_rows
 from export.pipeline.settings import WINDOW, Settings, pick_device
 from export.pipeline.source import Source
@@ -17,8 +17,9 @@ from quantize.records import Document
 from runtime import Model
 from runtime.bundle import Bundle, Record
 from runtime.engine.choice import AUTO
-from runtime.errors import DeltaportError, memory_errors, run_command
+from runtime.errors import DeltaportError, Parse, memory_errors, run_command
 from runtime.providers.table import PROVIDERS
+from runtime.units import size
 
 WINDOWS, LONG = 32, 4096
 MOST_WINDOWS, LONGEST, SHORTEST = 2048, 2**17, 64
@@ -58,7 +59,7 @@ def evaluate(
     short = list(source.windows(documents, WINDOW, windows, least=SHORTEST))
     sequences = short + (list(source.windows(documents, long, 1, least=SHORTEST)) if long else [])
 
-    checkpoint = FloatModel(source.with_weights(reference, settings).definition, pick_device("auto"))
+    checkpoint = FloatModel(source.with_weights(settings).definition, pick_device("auto"))
     expected = checkpoint.last_states(sequences, "Running the checkpoint")
     model = Model.load(bundle.folder, provider, context=max(map(len, sequences)), speculate=False)
 
@@ -103,7 +104,7 @@ def table(evaluation: Evaluation) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
+def main(parse: Parse = argparse.ArgumentParser.parse_args) -> None:
     parser = argparse.ArgumentParser(prog="python -m export.evaluate", description="Measures a bundle's accuracy.")
     parser.add_argument("folder", metavar="DIR", help="the bundle")
     parser.add_argument("--reference", metavar="MODEL", required=True, help="the checkpoint: a folder or a hub name")
@@ -117,7 +118,7 @@ def main() -> None:
     )
     parser.add_argument("--provider", choices=(AUTO, *PROVIDERS), default="cpu", help="(default: cpu)")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    options = vars(parser.parse_args())
+    options = vars(parse(parser))
     as_json = options.pop("json")
     show_progress()
     evaluation = evaluate(**options)

@@ -10,7 +10,7 @@ import tokenizers
 from export.checkpoint import CONFIG, read_json, read_optional_json
 from export.sampling import GenerationConfig
 from export.template import read_template
-from export.vocabulary import byte_tokenizer, read_tokenizer
+from export.vocabulary import MERGES, TIKTOKEN, byte_tokenizer, read_tokenizer
 from runtime.bundle import TEMPLATE, TOKENIZER, ChatSettings
 from runtime.errors import DeltaportError
 from runtime.text.messages import Message
@@ -29,9 +29,17 @@ class ChatFiles:
     settings: ChatSettings
 
     @classmethod
-    def read(cls, folder: Path, config: dict[str, Any]) -> Self:
-        """Reads a checkpoint folder whose config.json holds `config`, and tries its template on a short chat."""
-        text_config = config.get("text_config") or config
+    def read(cls, folder: Path, config: dict[str, Any], adapter: Path | None = None) -> Self:
+        """Reads a checkpoint folder whose config.json holds `config`, and tries its template on a short chat.
+
+        Whatever of these the folder of an `adapter` holds comes first.
+        """
+        text_config, base = config.get("text_config") or config, folder
+
+        def holding(*names: str) -> Path:
+            return adapter if adapter and any((adapter / name).exists() for name in names) else base
+
+        folder = holding(TOKENIZER, MERGES, TIKTOKEN)
         options = _read_options(folder)
         special_tokens, unnamed = _special_tokens(options)
         rows = text_config.get("vocab_size")
@@ -42,17 +50,18 @@ class ChatFiles:
                 folder, str(config.get("model_type")), options, [*special_tokens.values(), *unnamed]
             )
         definition = backend.to_str()
-        tokenizer = Tokenizer(definition, read_template(folder, options), special_tokens)
+        templates = (read_template(each, _read_options(each)) for each in (adapter, base) if each)
+        tokenizer = Tokenizer(definition, next((each for each in templates if each is not None), None), special_tokens)
         # A token that was added without a row, as one for padding often is, does no harm until a text holds it.
         vocabulary = max(backend.get_vocab().values(), default=0) + 1
         vocabulary = min(vocabulary, rows or vocabulary)
         require_rows(backend.get_vocab(with_added_tokens=False).values(), vocabulary, tokenizer)
 
-        generation = _read_generation(folder, config)
+        generation = _read_generation(holding("generation_config.json"), config)
         stops = {*generation.stop_tokens, *_end_of_turn(tokenizer, backend, vocabulary)}
         for level in (config, text_config):
             listed = {"eos_token_id": level.get("eos_token_id")}
-            stops.update(GenerationConfig.parse(listed, folder / CONFIG).stop_tokens)
+            stops.update(GenerationConfig.parse(listed, base / CONFIG).stop_tokens)
         if (eos := backend.token_to_id(special_tokens.get("eos_token", ""))) is not None:
             stops.add(eos)
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,10 @@ _NO_MEMORY = re.compile(
 )
 """How PyTorch, C++, the system, Python's threads and the loader of libraries say it."""
 MOST_FINDINGS = 10
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+type Parse = Callable[[ArgumentParser], Namespace]
+"""How a command gets its arguments. `deltaport` gives its own way, which knows the names of models."""
 
 
 class DeltaportError(Exception):
@@ -30,6 +35,11 @@ class PromptTooLong(DeltaportError):
         super().__init__(
             f"the prompt has {count} tokens, which leaves no room for a reply in a context of {context:,}. {advice}"
         )
+
+
+def printable(text: str) -> str:
+    """Without what a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def describe(error: ValidationError) -> str:
@@ -57,6 +67,6 @@ def run_command(main: Callable[[], None]) -> None:
         with memory_errors():
             main()
     except (DeltaportError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)

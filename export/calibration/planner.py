@@ -11,7 +11,7 @@ from export.calibration.experts import RoutedExperts
 from export.calibration.layerwise import FloatModel, run_layer
 from export.graphs import write_decoder, write_programs
 from export.pipeline.layout import Formats, Layout, Shapes, slabs, within
-from export.pipeline.progress import progress, size
+from export.pipeline.progress import progress
 from export.pipeline.settings import Settings
 from export.pipeline.source import Source
 from export.pipeline.workspace import Workspace
@@ -22,6 +22,7 @@ from quantize.formats import Format
 from quantize.sensitivity import Costs, Sensitivity, layer_costs, lookup_costs
 from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
+from runtime.units import size
 
 TRIALS = 8
 

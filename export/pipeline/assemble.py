@@ -18,6 +18,7 @@ from export.genai.folder import GRAPH
 from export.genai.session import Reader
 from export.graphs import write_decoder, write_programs
 from export.graphs.targets import genai
+from export.origin import origin
 from export.pipeline.excerpt import GENAI, cpu_session
 from export.pipeline.layout import Layout, Shapes
 from export.pipeline.parity import check_graphs, check_tower
@@ -68,6 +69,7 @@ def assemble(source: Source, settings: Settings, workspace: Workspace, key: str)
     layout = Layout.of(shapes, journal.formats)
     report: dict[str, JsonValue] = {
         "settings": journal.settings,
+        "origin": origin(definition.checkpoint),
         "layer_errors": {name: float(f"{error:.3g}") for name, error in journal.layer_errors.items()},
         "matrix_errors": {name: float(f"{error:.3g}") for name, error in journal.matrix_errors.items()},
     }

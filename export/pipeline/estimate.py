@@ -12,7 +12,6 @@ import torch
 
 from export.definition import Definition
 from export.pipeline.layout import Shapes, within
-from export.pipeline.progress import duration, size
 from export.pipeline.settings import WINDOW, Settings
 from export.pipeline.workspace import Workspace
 from quantize.products import linear
@@ -20,6 +19,7 @@ from runtime.bundle.vision import TOWER
 from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
 from runtime.limits import memory_limit
+from runtime.units import duration, size
 
 log = logging.getLogger(__name__)
 

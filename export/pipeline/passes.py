@@ -18,7 +18,6 @@ from olive.model.config.registry import model_handler_registry
 from olive.passes import Pass
 from olive.passes.pass_config import BasePassConfig, PassConfigParam
 
-from export.checkpoint import MERGE
 from export.genai.folder import GRAPH, RECORD
 from export.pipeline.assemble import assemble
 from export.pipeline.settings import Settings
@@ -79,9 +78,9 @@ class DeltaportAwq(Pass):
         settings = Settings.parse(**{name: getattr(config, name) for name in Settings.model_fields})
         source = Source.preview(checkpoint, settings)
         with Workspace.claim(config.output) as workspace:
-            source = fetch(source, checkpoint, settings, workspace)
+            source = fetch(source, settings, workspace)
             key = write_weights(source, settings, workspace)
-        places = {"checkpoint": str(source.definition.checkpoint.folder), "output": str(workspace.output)}
+        places = {"checkpoint": str(source.definition.checkpoint.place), "output": str(workspace.output)}
         return DeltaportModel(places | {"settings": settings.model_dump(mode="json"), "key": key})
 
 
@@ -115,7 +114,7 @@ def _checkpoint(model: OliveModelHandler) -> str:
     if not isinstance(model, HfModelHandler):
         raise DeltaportError(f"DeltaportAwq takes an HfModel, not {model.model_type}")
     if model.adapter_path:
-        raise DeltaportError(f"the input model has an adapter_path. {MERGE}")
+        raise DeltaportError("the input model has an adapter_path. Give the adapter to export.build instead")
     if choices := model.get_load_kwargs().keys() & {"gguf_file", "revision", "subfolder", "variant"}:
         raise DeltaportError(f"DeltaportAwq cannot follow {min(choices)} in load_kwargs. Name the checkpoint's folder")
     return model.model_path

@@ -1,4 +1,4 @@
-"""Progress bars and quantities, for people."""
+"""Progress bars."""
 
 import io
 import logging
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def show_progress() -> None:
     """Sends the package's messages and bars to standard error. A reply may hold letters that a console lacks."""
     package = logging.getLogger("export")
-    package.addHandler(logging.StreamHandler())
+    package.handlers = [logging.StreamHandler()]
     package.setLevel(logging.INFO)
     package.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -38,13 +38,3 @@ def progress(work: Mapping[str, float], title: str, skip: int = 0) -> Iterator[s
             yield step
             bar.update(shares[step])
         bar.set_postfix_str("")
-
-
-def size(nbytes: float) -> str:
-    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{math.ceil(seconds)} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

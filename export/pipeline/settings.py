@@ -24,6 +24,10 @@ class Settings(Record):
     quant: Literal["awq", "rtn", "none"] = Field(
         "awq", description="awq: calibrated, the most accurate. rtn: plain rounding, the fastest. none: float32"
     )
+    name: str | None = Field(None, min_length=1, description="the bundle's name (default: that of the checkpoint)")
+    base: str | None = Field(
+        None, description="the model into which a LoRA adapter is merged (default: the one it names)"
+    )
     definition: Path | None = Field(
         None, description="a Python file that defines a model of your own. It is run, so it must be one that you trust"
     )

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -36,31 +36,33 @@ class Source:
     @classmethod
     def open(cls, model: str | Path, settings: Settings | None = None) -> Self:
         """With the `settings` of a build, the definition has only the parts that go into the bundle."""
-        return cls.preview(model, settings).with_weights(model, settings)
+        return cls.preview(model, settings).with_weights(settings)
 
     @classmethod
     def preview(cls, model: str | Path, settings: Settings | None = None) -> Self:
         """Downloads no weights, and so serves for every refusal that needs none."""
         file = settings.definition if settings else None
-        checkpoint = find_checkpoint(model, file)
+        checkpoint = find_checkpoint(model, file, settings.base if settings else None)
+        if settings and settings.name:
+            checkpoint = replace(checkpoint, name=settings.name)
         if genai := settings and settings.format == "genai":
             require_family(checkpoint.config)
         definition = define(checkpoint, file)
         if settings and "draft" in definition.parts and not _keeps_draft(definition, settings):
             definition.parts.remove("draft")
-        chat = ChatFiles.read(checkpoint.folder, checkpoint.config)
+        chat = ChatFiles.read(checkpoint.folder, checkpoint.config, checkpoint.adapter)
         if genai:
             require_stop(chat)
         elif settings and settings.vision is not False:
             _add_tower(definition, chat, required=bool(settings.vision))
         return cls(definition, chat)
 
-    def with_weights(self, model: str | Path, settings: Settings | None) -> Self:
+    def with_weights(self, settings: Settings | None) -> Self:
         """Completes `preview(model, settings)`."""
         if (checkpoint := self.definition.checkpoint).downloaded:
             return self
-        download_weights(str(model), checkpoint)
-        return self.preview(checkpoint.folder, settings)
+        download_weights(checkpoint)
+        return self.preview(checkpoint.place, settings)
 
     def windows(self, text: str | Path | list[Document], length: int, count: int, least: int | None = None) -> Tensor:
         """The first `count` windows of a file or of documents, as tokens (windows, length).

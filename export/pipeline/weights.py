@@ -27,15 +27,19 @@ from quantize.errors import QuantizationError
 from runtime.bundle import WEIGHTS
 from runtime.bundle.integrity import digest
 from runtime.errors import DeltaportError
+from runtime.units import size
 
 log = logging.getLogger(__name__)
 
 
-def fetch(source: Source, model: str | Path, settings: Settings, workspace: Workspace) -> Source:
+def fetch(source: Source, settings: Settings, workspace: Workspace) -> Source:
     """Completes a preview. What `write_weights` would refuse is refused before a long download."""
-    if not source.definition.checkpoint.downloaded:
-        _plan(source, settings, workspace)
-    return source.with_weights(model, settings)
+    if not (checkpoint := source.definition.checkpoint).downloaded:
+        _, _, estimate, _ = _plan(source, settings, workspace)
+        log.info(
+            f"Downloading {size(checkpoint.missing_bytes)} for {checkpoint.name}. Building it then takes {estimate}"
+        )
+    return source.with_weights(settings)
 
 
 def _plan(source: Source, settings: Settings, workspace: Workspace) -> tuple[Tensor, Planner, Estimate, torch.device]:

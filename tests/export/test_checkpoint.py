@@ -49,7 +49,7 @@ FAULTS = {
     "same for every kind of layer": lambda f: edit_config(f, rope_parameters={"full_attention": {"rope_theta": 5}}),
     "linear scaling needs a factor": lambda f: edit_config(f, rope_scaling={"type": "linear"}),
     "is_causal": lambda f: edit_config(f, is_causal=False),
-    "PEFT adapter": lambda f: add_files(f, "adapter_config.json", "adapter_model.safetensors"),
+    "PEFT adapter beside": lambda f: add_files(f, "adapter_config.json", "adapter_model.safetensors"),
     "LoRA adapter": lambda f: edit_tensors(f, {"model.layers.0.mlp.up_proj.lora_A.default.weight": torch.ones(2)}),
     f"two versions of {NORM}": lambda f: edit_tensors(f, {f"module.{NORM}": torch.ones(64)}),
     "lacks the tensor lm_head": lambda f: edit_tensors(f, {HEAD: None}),

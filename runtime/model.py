@@ -21,6 +21,7 @@ from runtime.generation.work import Generation
 from runtime.guide import Grammar, Guide
 from runtime.limits import return_freed_memory
 from runtime.providers.device import Wishes
+from runtime.providers.table import PROVIDERS
 from runtime.reply import Reply, Request
 from runtime.text.gallery import IMAGE_TOKENS
 from runtime.text.grammar import Format, ToolChoice, write_grammar
@@ -32,9 +33,6 @@ from runtime.text.tools.schema import read_tools
 from runtime.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
-
-MOST_COUNTED = 2**22
-"""`count_tokens` refuses a prompt with this many."""
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -118,6 +116,11 @@ class Model:
     def adapter(self) -> str:
         """The name of the GPU, or "CPU"."""
         return self.decoder.adapter
+
+    @property
+    def place(self) -> str:
+        """The provider and the adapter, for a sentence."""
+        return PROVIDERS[self.provider].label + ("" if self.adapter == "CPU" else f" ({self.adapter})")
 
     @property
     def notes(self) -> list[str]:
@@ -225,8 +228,7 @@ class Model:
         """The `prompt_tokens` of the same call of `chat`, even beyond the context. It does not wait for a turn."""
         if self._decoder is None:
             raise DeltaportError(CLOSED)
-        variables = self.tokenizer.template_variables(think, template_variables)
-        return len(self.tokenizer.chat_prompt(messages, MOST_COUNTED, tools or (), **variables).tokens)
+        return self.tokenizer.count(messages, think, tools, template_variables)
 
     def in_turn[T](self, work: Callable[[Decoder], T]) -> T:
         """Runs `work` while no other call is using the decoder."""

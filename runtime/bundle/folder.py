@@ -25,23 +25,7 @@ class Bundle:
     @classmethod
     def open(cls, folder: str | Path, fresh: bool = False) -> Self:
         """Reads the manifest, and verifies the files that it names. With `fresh`, no earlier verification counts."""
-        folder = Path(folder).expanduser().resolve()
-        if not (folder / MANIFEST).is_file():
-            raise DeltaportError(
-                f"{folder} is not a bundle: it has no {MANIFEST}. Make one with python -m export.build"
-            )
-        try:
-            fields = json.loads((folder / MANIFEST).read_bytes())
-            if (version := fields["format_version"]) > FORMAT_VERSION:
-                raise DeltaportError(f"{folder} has bundle format {version}, which needs a newer deltaport")
-            promised = fields.pop(integrity.SEAL, None)
-            manifest = Manifest.model_validate(format1.migrate(fields, folder) if version == 1 else fields)
-        except (ValueError, KeyError, TypeError) as error:
-            reason = describe(error) if isinstance(error, ValidationError) else repr(error)
-            raise DeltaportError(f"{folder / MANIFEST} is damaged: {reason}") from None
-        read = fields | {"programs": {name: fields["programs"][name] for name in manifest.programs}}
-        if promised is not None and promised not in map(integrity.seal, (fields, read)):
-            raise integrity.damaged(folder / MANIFEST)
+        manifest = read_manifest(folder := Path(folder).expanduser().resolve())
         return cls(folder, manifest, integrity.verify(folder, manifest, fresh))
 
     def file(self, name: str) -> Path:
@@ -57,3 +41,21 @@ class Bundle:
         """Maps a stored tensor into memory, read-only."""
         stored = self.manifest.tensors[name]
         return np.memmap(self.file(WEIGHTS), stored.dtype, "r", stored.offset, stored.shape)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        raise DeltaportError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with python -m export.build")
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise DeltaportError(f"{folder} has bundle format {version}, which needs a newer deltaport")
+        promised = fields.pop(integrity.SEAL, None)
+        manifest = Manifest.model_validate(format1.migrate(fields, folder) if version == 1 else fields)
+    except (ValueError, KeyError, TypeError) as error:
+        reason = describe(error) if isinstance(error, ValidationError) else repr(error)
+        raise DeltaportError(f"{folder / MANIFEST} is damaged: {reason}") from None
+    read = fields | {"programs": {name: fields["programs"][name] for name in manifest.programs}}
+    if promised is not None and promised not in map(integrity.seal, (fields, read)):
+        raise integrity.damaged(folder / MANIFEST)
+    return manifest

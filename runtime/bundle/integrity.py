@@ -66,8 +66,7 @@ def require(folder: Path, name: str) -> Path:
 def verify(folder: Path, manifest: Manifest, fresh: bool) -> dict[str, Stamp]:
     """Returns the stamps that the files had before they were read."""
     stamps = {name: stamp(require(folder, name).stat()) for name in (WEIGHTS, TOKENIZER, *manifest.files)}
-    needed = max((tensor.offset + tensor.nbytes for tensor in manifest.tensors.values()), default=0)
-    if (size := (folder / WEIGHTS).stat().st_size) < needed:
+    if (size := (folder / WEIGHTS).stat().st_size) < (needed := manifest.weights_bytes):
         raise DeltaportError(f"{folder / WEIGHTS} is cut short: it has {size:,} of {needed:,} bytes")
     for name, expected in manifest.files.items():
         if digest(folder / name, fresh) != expected:

@@ -146,6 +146,10 @@ class Manifest(Record):
         return self
 
     @property
+    def weights_bytes(self) -> int:
+        return max((tensor.offset + tensor.nbytes for tensor in self.tensors.values()), default=0)
+
+    @property
     def table_rows(self) -> int:
         """The width of a row of logits: the vocabulary and the padding."""
         return self.tensors["output.weight.scales" if "output.weight" in self.matrices else "output.weight"].shape[0]

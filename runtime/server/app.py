@@ -1,5 +1,6 @@
 """The routes, and what stands before them."""
 
+import asyncio
 import socket
 import time
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime.model import Model
+from runtime.server import page
 from runtime.server.access import Access
 from runtime.server.dialects import COUNTERS, GENERATORS, vendor_of
 from runtime.server.dialects.base import Body
@@ -21,6 +23,7 @@ from runtime.server.errors import ApiError, as_api_error
 from runtime.server.exchange import Exchange
 from runtime.server.limits import MAX_BODY, MAX_WAITING, read_body, read_json
 from runtime.server.log import Entry, Log
+from runtime.server.models import Models, Only, not_found
 from runtime.server.request import Request
 from runtime.server.worker import Worker
 
@@ -29,28 +32,38 @@ SIDE_QUEUE = 64
 """Requests that may wait to be parsed, and to be counted. Neither waits for the model, or holds up the event loop."""
 
 
-def create_app(model: Model, access: Access, max_waiting: int = MAX_WAITING, max_body: int = MAX_BODY) -> ASGIApp:
+def create_app(
+    served: Model | Models, access: Access, max_waiting: int = MAX_WAITING, max_body: int = MAX_BODY
+) -> ASGIApp:
     parser, counter, generator = Worker("parse", SIDE_QUEUE), Worker("count", SIDE_QUEUE), Worker("model", max_waiting)
-    loaded = int(time.time())
+    models, started = served if isinstance(served, Models) else Only(served), int(time.time())
 
-    async def read(dialect: type[Body], http: Http) -> tuple[Body, Request]:
+    async def read(dialect: type[Body], http: Http) -> tuple[str, Body, Request]:
         content = await read_body(http, max_body)
-        return await parser.run(lambda: dialect.parse(read_json(content)))
+        body, request = await parser.run(lambda: dialect.parse(read_json(content)))
+        return models.name_for(body.model), body, request
 
     async def generate(dialect: type[Body], http: Http) -> ASGIApp:
-        body, request = await read(dialect, http)
-        return Exchange(generator, model, request, body.writer(model.name))
+        name, body, request = await read(dialect, http)
+        return Exchange(generator, partial(models.use, name), request, body.writer(name))
 
     async def count(dialect: type[Body], http: Http) -> Response:
-        _, request = await read(dialect, http)
-        return JSONResponse(vendor_of(http).count(await counter.run(partial(request.count_tokens, model))))
+        name, _, request = await read(dialect, http)
+        return JSONResponse(
+            vendor_of(http).count(await counter.run(lambda: request.count_tokens(models.tokenizer(name))))
+        )
 
-    async def models(http: Http) -> Response:
-        if (name := http.path_params.get("name")) not in (None, model.name):
-            raise ApiError(404, f"this server has only the model {model.name}", "model_not_found", "model")
-        vendor = vendor_of(http)
-        card = vendor.card(model.name, model.context, loaded)
-        return JSONResponse(card if name else vendor.cards([card]))
+    async def cards(http: Http) -> Response:
+        vendor, contexts = vendor_of(http), await asyncio.to_thread(models.contexts)
+        if (name := http.path_params.get("name")) is None:
+            return JSONResponse(vendor.cards([vendor.card(*each, started) for each in contexts.items()]))
+        if name not in contexts:
+            raise not_found(name)
+        return JSONResponse(vendor.card(name, contexts[name], started))
+
+    async def markdown(http: Http) -> Response:
+        content = await read_body(http, max_body)
+        return JSONResponse(await counter.run(lambda: page.render(read_json(content))))
 
     async def health(http: Http) -> Response:
         return JSONResponse({"status": "ok"})
@@ -58,8 +71,11 @@ def create_app(model: Model, access: Access, max_waiting: int = MAX_WAITING, max
     routes = [
         *(Route(path, partial(generate, dialect), methods=["POST"]) for path, dialect in GENERATORS.items()),
         *(Route(path, partial(count, dialect), methods=["POST"]) for path, dialect in COUNTERS.items()),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", models),
+        Route("/v1/models", cards),
+        Route("/v1/models/{name:path}", cards),
+        *(Route(path, lambda http: page.file(http.scope["path"])) for path in page.FILES),
+        Route("/page/markdown", markdown, methods=["POST"]),
+        Route("/page/places", lambda http: JSONResponse(models.places())),
         Route(HEALTH, health),
     ]
     app: ASGIApp = Guard(Router(routes), access)
@@ -80,7 +96,7 @@ class Guard:
         http = Http(scope)
         try:
             self.access.check_sender(http.headers)
-            if scope["path"] != HEALTH:
+            if scope["path"] not in (HEALTH, *page.FILES):
                 self.access.check_key(http.headers)
             await self.app(scope, receive, send)
             return

@@ -9,12 +9,11 @@ from time import monotonic
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from runtime.model import Model
 from runtime.server.dialects.base import Writer
 from runtime.server.errors import as_api_error
 from runtime.server.log import Entry
 from runtime.server.request import Json, Request
-from runtime.server.worker import Job, Worker
+from runtime.server.worker import Job, Use, Worker
 
 PAUSE = 0.03
 """Seconds between a stream's writes. Waking this thread for every token would slow the model's."""
@@ -28,14 +27,14 @@ class Exchange:
     """A response that watches its connection throughout, also in the queue and unstreamed."""
 
     worker: Worker
-    model: Model
+    use: Use
     request: Request
     writer: Writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         Entry.of(scope).replies = self.writer.replies
         answer = self._stream if self.request.stream else self._whole
-        with closing(Job(self.worker, self.model, self.request)) as job:
+        with closing(Job(self.worker, self.use, self.request)) as job:
             answering = asyncio.create_task(answer(job, scope, receive, send))
             leaving = asyncio.ensure_future(receive())  # The body has been read, so the next message is the disconnect.
             try:

@@ -12,6 +12,7 @@ from runtime.model import Model
 from runtime.reply import Reply
 from runtime.server.limits import MAX_MESSAGES, MAX_SCHEMA, MAX_TOOLS, at_most, check_json
 from runtime.text.messages import Message
+from runtime.text.prompt import Tokenizer
 
 Json = dict[str, Any]
 type Many[T] = Annotated[list[T], Field(fail_fast=True)]
@@ -70,30 +71,30 @@ class Request(BaseModel):
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_budget=self.reasoning_budget,
-            **self._for_template(model),
+            **self._for_template(model.tokenizer),
             **options,
         )
 
-    def count_tokens(self, model: Model) -> int:
-        return model.count_tokens(self.messages, **self._for_template(model))
+    def count_tokens(self, tokenizer: Tokenizer) -> int:
+        return tokenizer.count(self.messages, **self._for_template(tokenizer))
 
-    def _for_template(self, model: Model) -> Json:
-        if not model.tokenizer.template:
+    def _for_template(self, tokenizer: Tokenizer) -> Json:
+        if not tokenizer.template:
             raise DeltaportError("this model has no chat template. Use /v1/completions")
         level = {} if self.effort in (None, "none") else {"reasoning_effort": self.effort}
-        unused = self.tool_choice == "none" and not model.tokenizer.habits.form  # It would refuse them.
+        unused = self.tool_choice == "none" and not tokenizer.habits.form  # It would refuse them.
         return {
-            "think": self._thinks(model),
+            "think": self._thinks(tokenizer),
             "tools": None if unused else self.tools,
             "template_variables": self.template_variables | level,
         }
 
-    def _thinks(self, model: Model) -> bool | None:
+    def _thinks(self, tokenizer: Tokenizer) -> bool | None:
         if self.think is not None:
             return self.think
         if self.effort == "none":
             return False
-        return True if model.can_think and (self.effort or self.think_if_able) else None
+        return True if tokenizer.can_think and (self.effort or self.think_if_able) else None
 
 
 def _arguments(messages: list[Json]) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from threading import Event
 
@@ -45,14 +45,16 @@ class Ended:
     reply: Reply
 
 
+Use = Callable[[], AbstractContextManager[Model]]
+"""Gives a request its model, once its turn has come."""
 Step = Began | Piece | Ended
 
 
 class Job:
     """Generates a request's replies, one after another. The model neither waits for the reader nor wakes it."""
 
-    def __init__(self, worker: Worker, model: Model, request: Request) -> None:
-        self._model, self._request = model, request
+    def __init__(self, worker: Worker, use: Use, request: Request) -> None:
+        self._use, self._request = use, request
         self._steps: deque[Step] = deque()
         self._cancel = Event()
         self._turn_came: Future[None] = Future()
@@ -76,10 +78,14 @@ class Job:
 
     def _generate(self) -> None:
         self._turn_came.set_result(None)
+        with self._use() as model:
+            self._reply(model)
+
+    def _reply(self, model: Model) -> None:
         for choice in range(self._request.choices):
             if self._cancel.is_set():
                 return
-            with closing(self._request.start(self._model, choice, self._cancel)) as reply:
+            with closing(self._request.start(model, choice, self._cancel)) as reply:
                 self._steps.append(Began(reply))
                 try:
                     for piece in reply:

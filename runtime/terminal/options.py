@@ -3,8 +3,10 @@
 import io
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 
 from runtime.engine.choice import AUTO
+from runtime.errors import printable
 from runtime.generation.prefixes import STATE_BUDGET
 from runtime.model import Model
 from runtime.providers.table import PROVIDERS
@@ -41,10 +43,10 @@ def add_model_options(parser: ArgumentParser, optional: bool = False) -> None:
     )
 
 
-def load_model(arguments: Namespace) -> Model:
+def load_model(arguments: Namespace, folder: Path | None = None) -> Model:
     """The model's notes reach standard error by themselves, as warnings of the `logging` module."""
     return Model.load(
-        arguments.bundle,
+        folder or arguments.bundle,
         arguments.provider,
         arguments.context,
         threads=arguments.threads,
@@ -57,9 +59,8 @@ def load_model(arguments: Namespace) -> Model:
 
 def describe_model(model: Model) -> str:
     """Says what runs where."""
-    place = PROVIDERS[model.provider].label + ("" if model.adapter == "CPU" else f" ({model.adapter})")
     context = f", with a context of {model.context:,} tokens" if model.bundle.manifest.max_context else ""
-    return f"{model.name} on {place}{context}"
+    return printable(f"{model.name} on {model.place}{context}")
 
 
 def use_utf8() -> None:

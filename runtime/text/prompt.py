@@ -23,6 +23,8 @@ from runtime.text.writer import Writer
 
 UNKNOWN = "\ufdd2"
 """Stands for what a later request will say."""
+MOST_COUNTED = 2**22
+"""`count` refuses a prompt with this many tokens."""
 SAID = ("content", "reasoning_content", "tool_calls")
 
 
@@ -135,6 +137,16 @@ class Tokenizer:
         marks, cuts = (hung.moved(_lengths(encoding, places)) for places in self._places(draft.text, chat, variables))
         marks, cuts = sorted({*marks, *hung.ends[-1:]}), sorted({*cuts, *hung.ends})
         return Prompt(draft.text, hung.keys, tuple(marks), tuple(cuts), draft.part, draft.begun)
+
+    def count(
+        self,
+        messages: Messages,
+        think: bool | None,
+        tools: Sequence[Tool] | None,
+        template_variables: Mapping[str, Any] | None,
+    ) -> int:
+        variables = self.template_variables(think, template_variables)
+        return len(self.chat_prompt(messages, MOST_COUNTED, tools or (), **variables).tokens)
 
     def _places(self, text: str, chat: list[Fields], variables: Mapping[str, Any]) -> tuple[list[int], list[int]]:
         """The marks and the cuts of the chat's prompt, counted in characters."""

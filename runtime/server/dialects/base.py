@@ -22,7 +22,6 @@ Events = Iterator[Json]
 
 class Body(Fields):
     model: str = ""
-    """There is one model, and any name means it."""
     stream: bool = False
     temperature: float | None = None
     top_k: int | None = None

@@ -54,7 +54,8 @@ class Anthropic:
 
     @staticmethod
     def cards(cards: list[Json]) -> Json:
-        return {"data": cards, "has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        names = [card["id"] for card in cards] or [None]
+        return {"data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
 
     @staticmethod
     def count(tokens: int) -> Json:

@@ -2,11 +2,13 @@
 
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction
+from pathlib import Path
 
 from runtime.conversation import Conversation
-from runtime.errors import DeltaportError, run_command
+from runtime.errors import DeltaportError, Parse, printable, run_command
 from runtime.generation.sampling import Sampling
 from runtime.model import SamplingOptions
+from runtime.places import home
 from runtime.terminal import commands
 from runtime.terminal.console import note, read_entries, read_lines
 from runtime.terminal.options import add_model_options, describe_model, load_model, positive, use_utf8
@@ -24,6 +26,7 @@ def make_parser() -> ArgumentParser:
     add("--image", action="append", default=[], metavar="FILE", help="a picture for the first message; may be repeated")
     add("--system", metavar="TEXT", help="the system prompt")
     add("--load", metavar="FILE", help="resume a saved chat")
+    add("--no-history", dest="history", action="store_false", help="do not keep what you type for later chats")
     add("--think", action=BooleanOptionalAction, help="reason before answering (default: as the template has it)")
     add("--reasoning-budget", type=positive, metavar="N", help="reason for at most N tokens")
     add("--max-tokens", type=positive, metavar="N", help="the longest reply (default: until the context is full)")
@@ -38,14 +41,14 @@ def make_parser() -> ArgumentParser:
     return parser
 
 
-def converse(chat: Conversation) -> None:
+def converse(chat: Conversation, history: Path | None) -> None:
     """A person sees an error and goes on. A script in a pipe also learns of it from the exit status."""
     failed = False
-    for entry in read_entries(commands.COMMANDS):
+    for entry in read_entries(commands.COMMANDS, history):
         try:
             commands.handle(chat, entry)
         except (DeltaportError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(printable(f"error: {error}"), file=sys.stderr)
             failed = True
         except KeyboardInterrupt:
             note("[stopped]")
@@ -55,9 +58,9 @@ def converse(chat: Conversation) -> None:
         sys.exit(1)
 
 
-def main() -> None:
+def main(parse: Parse = ArgumentParser.parse_args) -> None:
     use_utf8()
-    arguments = make_parser().parse_args()
+    arguments = parse(make_parser())
     prompt = "\n".join(read_lines()) if arguments.prompt == "-" else arguments.prompt
     if prompt is not None and not prompt.strip():
         raise DeltaportError("the prompt is empty")
@@ -86,7 +89,7 @@ def main() -> None:
     if prompt is None:
         if sys.stdin.isatty():
             note("Type a message, or /help.")
-        converse(chat)
+        converse(chat, home() / "history" if arguments.history else None)
     elif commands.answer(chat, prompt).finish is None:
         raise KeyboardInterrupt
 

@@ -11,6 +11,7 @@ from runtime.terminal.console import note, show
 HELP = """\
 /system [TEXT|off]  show, set or remove the system prompt
 /think [on|off|N]   turn reasoning on or off, or allow it N tokens
+/set [NAME VALUE]   show or change sampling, as in /set temperature 0.7
 /image FILE         add a picture to the next message
 /retry              answer the last message again
 /clear              start a new chat with the same system prompt
@@ -19,6 +20,10 @@ HELP = """\
 /exit               leave (or Ctrl-D)
 Ctrl-J or Alt-Enter starts a new line. Ctrl-C stops a reply.
 To send a message that looks like a command, start it with //."""
+SETTINGS: dict[str, type] = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty", "repetition_penalty"), float),
+    **dict.fromkeys(("top_k", "seed"), int),
+}
 CUT_SHORT = {None: "stopped", "length": "reached --max-tokens", "context": "the context is full"}
 
 
@@ -80,6 +85,21 @@ def _think(chat: Conversation, setting: str) -> None:
     note(f"Reasoning is {'on' if chat.think else 'off'}{f', for up to {budget:,} tokens' if budget else ''}.")
 
 
+def _set(chat: Conversation, argument: str) -> None:
+    name, _, text = argument.partition(" ")
+    options = {key: chat.options[key] for key in SETTINGS if chat.options.get(key) is not None}
+    if argument:
+        if (name := name.replace("-", "_")) not in SETTINGS:
+            raise DeltaportError(f"/set takes one of {', '.join(SETTINGS)}, and a number or `default`")
+        try:
+            options[name] = None if text.strip() == "default" else SETTINGS[name](text)
+        except ValueError:
+            raise DeltaportError(f"{name} takes a {'whole ' * (SETTINGS[name] is int)}number, or `default`") from None
+    sampling = chat.model.sampling(bool(chat.think), **options)  # which refuses a value out of range
+    chat.options |= options
+    note(", ".join(f"{key} {getattr(sampling, key)}" for key in SETTINGS if getattr(sampling, key) is not None))
+
+
 def _image(chat: Conversation, argument: str) -> None:
     chat.attach(_file(argument, "photo.jpg"))
     note(f"The next message will show {_count(len(chat.attached), 'picture')}.")
@@ -124,6 +144,7 @@ def _exit(chat: Conversation, _: str) -> None:
 COMMANDS: dict[str, Callable[[Conversation, str], None]] = {
     "/system": _system,
     "/think": _think,
+    "/set": _set,
     "/image": _image,
     "/retry": _retry,
     "/clear": _clear,

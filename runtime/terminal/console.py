@@ -7,17 +7,17 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from typing import TextIO
 
 from prompt_toolkit import PromptSession, print_formatted_text
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.formatted_text import FormattedText
+from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-from runtime.errors import DeltaportError
+from runtime.errors import DeltaportError, printable
 from runtime.text.parser import Piece
-
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def read_lines() -> Iterator[str]:
@@ -32,11 +32,14 @@ def read_lines() -> Iterator[str]:
     yield rest
 
 
-def read_entries(commands: Iterable[str]) -> Iterator[str]:
-    """Yields what the user enters until the input ends. From a pipe, each line is one entry."""
+def read_entries(commands: Iterable[str], history: Path | None = None) -> Iterator[str]:
+    """Yields what the user enters until the input ends, and keeps it in `history`. A pipe's lines are not kept."""
     if not sys.stdin.isatty():
         yield from read_lines()
         return
+    if history:
+        history.parent.mkdir(parents=True, exist_ok=True)
+        history.touch(0o600)
     keys = KeyBindings()
 
     @keys.add("c-j")
@@ -50,6 +53,7 @@ def read_entries(commands: Iterable[str]) -> Iterator[str]:
 
     session: PromptSession[str] = PromptSession(
         "> ",
+        history=FileHistory(history) if history else None,
         multiline=True,
         prompt_continuation="  ",
         key_bindings=keys,
@@ -69,8 +73,8 @@ def note(text: str) -> None:
 
 
 def show(pieces: Iterable[Piece]) -> None:
-    """Streams a reply, with its reasoning set apart."""
-    reasoning = False
+    """Streams a reply, with its reasoning set apart. A terminal gets its Markdown rendered."""
+    reasoning, screen = False, None
     try:
         for piece in pieces:
             if reasoning != bool(piece.reasoning):
@@ -78,15 +82,23 @@ def show(pieces: Iterable[Piece]) -> None:
                 _write("Thinking: " if reasoning else "\n\n", sys.stderr, "fg:ansibrightblack")
             if reasoning:
                 _write(piece.reasoning, sys.stderr, "fg:ansibrightblack italic")
+            elif sys.stdout.isatty():
+                from runtime.terminal.markdown import MarkdownScreen  # a pipe is spared the import
+
+                screen = screen or MarkdownScreen()
+                screen.write(piece.text)
             else:
                 _write(piece.text, sys.stdout)
     finally:
-        _write("\n", sys.stderr if reasoning else sys.stdout)
+        if screen:
+            screen.close()
+        else:
+            _write("\n", sys.stderr if reasoning else sys.stdout)
 
 
 def _write(text: str, stream: TextIO, style: str = "") -> None:
     if stream.isatty():
-        text = CONTROL_CHARACTERS.sub("", text)  # A terminal would obey them.
+        text = printable(text)
     if style and stream.isatty():
         print_formatted_text(FormattedText([(style, text)]), end="", file=stream, include_default_pygments_style=False)
     else:

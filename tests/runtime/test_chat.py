@@ -2,6 +2,7 @@ import io
 import os
 import subprocess
 import sys
+from threading import Timer
 
 import pytest
 from prompt_toolkit.application import create_app_session
@@ -154,3 +155,31 @@ def test_pictures_come_from_an_option_and_from_a_command(run, seeing_bundle, tmp
     assert [len(each.pictures or ()) for each in questions] == [1, 1, 0]
     assert (status, "cannot read the picture" in notes) == (1, True)
     assert "no vision tower" in run(scripted_model(), "", "--image", str(photo))[2]
+
+
+def test_sampling_changes_in_mid_chat_and_a_bad_value_changes_nothing(run):
+    model = scripted_model(sampling={"temperature": 0.6})
+    typed = (
+        "/set temperature 0.2\n/set top-k 5\nA\n/set top_p 7\n/set seed x\n/set heat 1\n/set temperature default\nB\n"
+    )
+    _, notes, _ = run(model, typed)
+    assert [(each.temperature, each.top_k, each.top_p) for each in model.decoder.samplings] == [
+        (0.2, 5, 1),
+        (0.6, 5, 1),
+    ]
+    assert notes.count("error:") == 3
+
+
+def test_entries_are_recalled_in_a_later_chat(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    file = tmp_path / "new" / "history"
+
+    def entered(*keys):
+        with create_pipe_input() as pipe, create_app_session(pipe, DummyOutput()):
+            typist = [Timer(0.5 * (1 + index), pipe.send_text, [key]) for index, key in enumerate(keys)]
+            for timer in typist:
+                timer.start()
+            return next(read_entries([], file))
+
+    assert entered("Größe?\r") == entered("\x1b[A", "\r") == "Größe?"
+    assert sys.platform == "win32" or file.stat().st_mode & 0o077 == 0

@@ -11,7 +11,7 @@ import onnxruntime as ort
 import psutil
 
 from runtime.bundle import Record
-from runtime.errors import DeltaportError, run_command
+from runtime.errors import DeltaportError, Parse, run_command
 from runtime.model import Model
 from runtime.terminal.options import add_model_options, load_model, positive, use_utf8
 
@@ -97,7 +97,7 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def main() -> None:
+def main(parse: Parse = argparse.ArgumentParser.parse_args) -> None:
     parser = argparse.ArgumentParser(prog="python -m runtime.bench", description="Times greedy decoding, unspeculated.")
     add_model_options(parser)
     parser.add_argument("--prompt", type=positive, default=512, metavar="N", help="tokens for prefill (default: 512)")
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=positive, default=64, metavar="N", help="tokens to decode (default: 64)")
     parser.add_argument("--repeats", type=positive, default=3, metavar="N", help="runs for each figure (default: 3)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a Markdown table")
-    arguments = parser.parse_args()
+    arguments = parse(parser)
     arguments.speculate = False  # on made-up prompts it would only flatter the figures
     use_utf8()
     began = perf_counter()

@@ -26,9 +26,10 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_receipts(tmp_path_factory):
-    """Keeps remembered trials and digests out of the user's cache."""
+    """Keeps remembered trials, digests and models out of the user's folders."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("DELTAPORT_HOME", str(tmp_path_factory.mktemp("home")))
         yield
 
 

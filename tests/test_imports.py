@@ -7,7 +7,11 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 HEAVY = {"torch", "transformers", "onnx", "olive"}
-FORBIDDEN = {"runtime": {"export", "quantize", *HEAVY}, "quantize": {"export", "runtime"}, "export": {"transformers"}}
+FORBIDDEN = {
+    "runtime": {"deltaport", "export", "quantize", *HEAVY},
+    "quantize": {"export", "runtime"},
+    "export": {"transformers"},
+}
 EARLIER = {
     "bundle": set(),
     "providers": {"bundle"},

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from runtime.doctor.machine import Finding, hardware, installation
-from runtime.errors import run_command
+from runtime.errors import Parse, run_command
 
 
 def report(findings: Iterable[Finding]) -> bool:
@@ -17,7 +17,7 @@ def report(findings: Iterable[Finding]) -> bool:
     return all_well
 
 
-def main() -> None:
+def main(parse: Parse = argparse.ArgumentParser.parse_args) -> None:
     try:
         from runtime.doctor.bundle import check_bundle
         from runtime.terminal.options import add_model_options, use_utf8
@@ -27,7 +27,7 @@ def main() -> None:
         sys.exit(1)
     parser = argparse.ArgumentParser(prog="python -m runtime.doctor", description="Checks this machine and a bundle.")
     add_model_options(parser, optional=True)
-    arguments = parser.parse_args()
+    arguments = parse(parser)
     use_utf8()
     well = report([*installation(), *hardware()])
     if arguments.bundle:

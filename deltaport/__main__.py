@@ -1,0 +1,3 @@
+from deltaport.command import main
+
+main()

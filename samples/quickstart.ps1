@@ -1,6 +1,6 @@
 <#
 .SYNOPSIS
-Goes from a fresh clone to a chat: makes a virtual environment, installs deltaport, builds a bundle and opens it.
+Goes from a fresh clone to a chat: makes a virtual environment, installs deltaport, and runs a model.
 
 .EXAMPLE
 powershell -ExecutionPolicy Bypass -File samples\quickstart.ps1 -Model Qwen/Qwen3.5-0.8B
@@ -25,16 +25,12 @@ $Model = $Model.TrimEnd("\", "/")
 $root = Split-Path $PSScriptRoot
 $venv = Join-Path $root ".venv"
 $venvPython = Join-Path $venv $(if ($env:OS -eq "Windows_NT") { "Scripts\python.exe" } else { "bin/python" })
-$bundle = Join-Path (Join-Path $root "bundles") ($Model -split "[\\/]")[-1]
 
 if (-not (Test-Path -LiteralPath $venvPython)) {
     if ($Python) { Invoke-Checked $Python @("-m", "venv", $venv) }
     else { Invoke-Checked "py" @("-3.14", "-m", "venv", $venv) }
 }
 Invoke-Checked $venvPython @("-m", "pip", "install", "--quiet", "--editable", "$root[build]")
-if (-not (Test-Path -LiteralPath (Join-Path $bundle "manifest.json"))) {
-    Invoke-Checked $venvPython @("-m", "export.build", $Model, "-o", $bundle)
-}
-$chat = @("-m", "runtime.chat", $bundle)
+$chat = @("-m", "deltaport", "run", $Model)
 if ($Prompt) { $chat += @("--prompt", $Prompt) }
 Invoke-Checked $venvPython $chat

@@ -45,7 +45,7 @@ class Bundle:
 
 def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
-        raise DeltaportError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with python -m export.build")
+        raise DeltaportError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with deltaport build")
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
         if (version := fields["format_version"]) > FORMAT_VERSION:

@@ -1,1 +1,1 @@
-"""Says what this machine can run, and checks a bundle on it: python -m runtime.doctor [DIR]"""
+"""Says what this machine can run, and checks a bundle on it: deltaport doctor [DIR]"""

@@ -10,7 +10,7 @@ from runtime.errors import DeltaportError
 
 class NotFinite(DeltaportError):
     def __init__(self) -> None:
-        super().__init__("the model computed NaN or infinite logits. Check it with python -m runtime.doctor")
+        super().__init__("the model computed NaN or infinite logits. Check it with deltaport doctor")
 
 
 def finite(array: np.ndarray) -> np.ndarray:

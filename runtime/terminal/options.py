@@ -25,11 +25,11 @@ def adapter(text: str) -> int | str:
 
 def add_model_options(parser: ArgumentParser, optional: bool = False) -> None:
     """Adds the bundle's folder, as `bundle`, and the options of `Model.load`."""
-    parser.add_argument("bundle", metavar="DIR", nargs="?" if optional else None, help="a folder made by export.build")
+    parser.add_argument("bundle", metavar="DIR", nargs="?" if optional else None, help="a bundle's folder")
     group = parser.add_argument_group("loading")
     add = group.add_argument
     add("--provider", choices=(AUTO, *PROVIDERS), default=AUTO, help="auto takes the fastest, and no other falls back")
-    add("--adapter", type=adapter, help="a GPU's index or a part of its name, as runtime.doctor lists them")
+    add("--adapter", type=adapter, help="a GPU's index or a part of its name, as the doctor lists them")
     add("--context", type=positive, metavar="N", help="tokens of prompt and reply (default: the most that fit)")
     add("--threads", type=positive, metavar="N", help="CPU threads")
     add("--no-speculate", dest="speculate", action="store_false", help="decode one token at a time")

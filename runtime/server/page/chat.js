@@ -23,8 +23,11 @@ const button = (label, onclick, properties) => make("button", { type: "button", 
 const picture = (src) => make("img", { src, alt: "An attached picture" });
 
 function copyButton(text) {
-  return button("Copy", async ({ target }) => {
-    await navigator.clipboard.writeText(text());
+  return button("Copy", ({ target }) => {
+    // `navigator.clipboard` is missing on a page that came by plain HTTP from another machine.
+    const put = (event) => (event.clipboardData.setData("text/plain", text()), event.preventDefault());
+    document.addEventListener("copy", put, { once: true });
+    document.execCommand("copy");
     target.textContent = "Copied";
     setTimeout(() => (target.textContent = "Copy"), 1500);
   });
@@ -245,6 +248,7 @@ $("attach").onclick = () => $("files").click();
 $("files").onchange = ({ target }) => (attach(target.files), (target.value = ""));
 $("new").onclick = () => open(null);
 $("model").onchange = () => (localStorage.setItem("model", $("model").value), drawPlace());
+window.onbeforeunload = (event) => void (running && event.preventDefault());
 window.onunhandledrejection = ({ reason }) => ($("problem").textContent = reason.message);
 
 const { data: models } = await call("/v1/models");

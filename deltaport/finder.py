@@ -43,9 +43,9 @@ def _existing(model: str) -> Path | None:
     path = Path(model).expanduser()
     if (path / MANIFEST).is_file():
         return path
-    if any(path.glob("*config.json")) or not (name := store.find(model)):  # a checkpoint here comes before the store
+    if model not in store.bundles() and any(path.glob("*config.json")):  # a checkpoint comes before a shortened name
         return None
-    return store.folder(name)
+    return store.folder(name) if (name := store.find(model)) else None
 
 
 def _add(model: str, name: str, from_hub: bool) -> None:

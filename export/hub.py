@@ -70,10 +70,12 @@ def _folder(model: str | Path, revision: str | None = None) -> Path:
         path = Path(model).expanduser()
         return path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path
     with hub_errors(name := str(model)):
-        small = ["*.json", "*.jinja", CARD]
+        small = ["*.json", "*.jinja"]
         folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=small, ignore_patterns="*/*.json"))
         if not (folder / TOKENIZER).exists():
             hub.snapshot_download(name, revision=folder.name, allow_patterns=[MERGES, TIKTOKEN])
+    with suppress(DeltaportError), hub_errors(name):  # it only names the licence, and a cache may lack it
+        hub.snapshot_download(name, revision=folder.name, allow_patterns=CARD)
     return folder
 
 

@@ -47,6 +47,6 @@ def test_reading_a_checkpoint_needs_no_family():
 
 
 def test_the_runtime_loads_no_build_library():
-    code = "import sys, runtime.chat, runtime.bench, runtime.doctor.bundle; print(*sys.modules)"
+    code = "import sys, deltaport.command, runtime.chat, runtime.bench, runtime.doctor.bundle; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert not HEAVY & set(loaded.split())
+    assert not (HEAVY | {"huggingface_hub"}) & set(loaded.split())

@@ -159,19 +159,15 @@ class Runner:
 
         Padding repeats the last row, in the slots that follow.
         """
-        placed, depths = inputs.keys if placed is None else placed, inputs.depths(width)
-        placed, uploads = placed + [0] * (width - len(placed)), {"depths": depths}
+        placed = inputs.keys if placed is None else placed
+        placed, rows, depths = placed + [0] * (width - len(placed)), np.arange(width), inputs.depths(width)
+        uploads = {"depths": depths}
         if min(placed) < 0:
             uploads["offsets"] = np.array([Place.of(key)[:2] for key in placed])
-        numbers = {
-            "slot": inputs.slot + np.arange(width),
-            "position": np.take(sequence.positions(inputs.slot, placed), depths),
-        }
+        numbers = {"slot": inputs.slot + rows, "position": np.take(sequence.positions(inputs.slot, placed), depths)}
         tail = digits(np.column_stack([numbers[name] for name in self._feed.numbers]))
         if inputs.embeddings is None and self.leaps and min(inputs.keys) >= 0:
-            ids = np.column_stack(
-                [np.take(inputs.keys, np.arange(width), mode="clip"), tail, np.full(width, len(inputs))]
-            )
+            ids = np.column_stack([np.take(inputs.keys, rows, mode="clip"), tail, np.full(width, len(inputs))])
             self.graphs.run("embed", width, uploads={"ids": ids})
             return uploads
         feed = np.empty((width, self._embedding.columns + tail.shape[1]), np.float32)

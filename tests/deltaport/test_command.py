@@ -137,6 +137,16 @@ def test_a_short_name_must_be_clear(home):
         finder.obtain("model")
 
 
+def test_a_whole_stored_name_comes_before_a_checkpoint_here_and_a_short_one_after(home, random_checkpoint):
+    for name in ("mine", "owner/model"):
+        shutil.copytree(BUNDLE, store.folder(name))
+        shutil.copytree(random_checkpoint, name.rpartition("/")[2])
+    assert finder.locate("mine") == store.folder("mine")
+    for folder in ("./mine", "model"):
+        with pytest.raises(DeltaportError, match="neither"):
+            finder.locate(folder)
+
+
 def test_a_checkpoint_in_a_folder_is_built_again_only_when_it_changes(home, random_checkpoint, tmp_path, monkeypatch):
     built = []
     monkeypatch.setattr(

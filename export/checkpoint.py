@@ -107,7 +107,8 @@ class Checkpoint:
     @property
     def missing_bytes(self) -> int:
         missing = {file for file in self.files if not file.exists()}
-        return sum(entry.nbytes for entry in self.entries.values() if entry.file in missing)
+        sizes = {(each.file, each.offset): each.nbytes for each in self.entries.values() if each.file in missing}
+        return sum(sizes.values())  # a tied table has two entries
 
     def rows(self, name: str, which: slice | Tensor = slice(None)) -> Tensor:
         """Copies rows of a tensor as float32."""

@@ -85,7 +85,7 @@ def test_a_version_1_chat_opens_however_an_editor_saved_it(tmp_path, encoding):
     assert (chat.system, chat.think, contents(chat.dropped)) == ("Be brief.", False, ["Hello", "Hi."])
     assert contents(chat.messages) == ["My café\u2019s code is 48213. வணக்கம் 😀", "I will remember that."]
     chat.save(file)
-    assert SavedChat.read(file) == SavedChat.read(VERSION_1)
+    assert SavedChat.read(file) == SavedChat.read(VERSION_1).model_copy(update={"version": 2})
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_version_1_chat_opens_however_an_editor_saved_it(tmp_path, encoding):
     [
         (VERSION_1.read_bytes()[:200], "not valid JSON"),
         ('{"system": "café"}'.encode("cp1252"), "save it as UTF-8"),
-        (b'{"format": "deltaport-chat", "version": 2}', "newer deltaport"),
+        (b'{"format": "deltaport-chat", "version": 3}', "newer deltaport"),
         (b'{"format": "deltaport-chat", "messages": [{"role": "user"}]}', "messages.0.*needs content"),
         (b'{"messages": []}', "not a saved chat"),
     ],

@@ -1,5 +1,6 @@
 """The `deltaport` command. It finds models by name, and leaves the rest to the `python -m` commands."""
 
+import gc
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
@@ -47,7 +48,11 @@ class Call:
 
 def _run(call: Call) -> None:
     """Chat with a model. The first time, download and build it."""
-    import_module("runtime.chat").main(partial(call.with_bundle, obtain, ANY_MODEL))
+    gc.disable()  # or it would walk through the modules again and again as they are imported
+    chat = import_module("runtime.chat")
+    gc.freeze()
+    gc.enable()
+    chat.main(partial(call.with_bundle, obtain, ANY_MODEL))
 
 
 def _serve(call: Call) -> None:

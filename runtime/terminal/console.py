@@ -1,20 +1,16 @@
-"""The chat's keyboard and screen. Only answers go to standard output, so a pipe gets nothing else."""
+"""The chat's keyboard and screen. Only answers go to standard output, so a pipe gets nothing else.
+
+What only a terminal needs is imported late, which spares a script a tenth of a second.
+"""
 
 import codecs
 import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TextIO
-
-from prompt_toolkit import PromptSession, print_formatted_text
-from prompt_toolkit.completion import WordCompleter
-from prompt_toolkit.formatted_text import FormattedText
-from prompt_toolkit.history import FileHistory
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from runtime.errors import DeltaportError, printable
 from runtime.text.parser import Piece
@@ -37,34 +33,9 @@ def read_entries(commands: Iterable[str], history: Path | None = None) -> Iterat
     if not sys.stdin.isatty():
         yield from read_lines()
         return
-    if history:
-        history.parent.mkdir(parents=True, exist_ok=True)
-        history.touch(0o600)
-    keys = KeyBindings()
+    from runtime.terminal.keyboard import typed_entries
 
-    @keys.add("c-j")
-    @keys.add("escape", "enter")
-    def _(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\n")
-
-    @keys.add("enter")
-    def _(event: KeyPressEvent) -> None:
-        event.current_buffer.validate_and_handle()
-
-    session: PromptSession[str] = PromptSession(
-        "> ",
-        history=FileHistory(history) if history else None,
-        multiline=True,
-        prompt_continuation="  ",
-        key_bindings=keys,
-        completer=WordCompleter(list(commands), sentence=True),
-        complete_while_typing=False,
-        reserve_space_for_menu=0,
-    )
-    with suppress(EOFError):
-        while True:
-            with suppress(KeyboardInterrupt):  # Ctrl-C drops the entry, and not the chat.
-                yield session.prompt()
+    yield from typed_entries(commands, history)
 
 
 def note(text: str) -> None:
@@ -83,7 +54,7 @@ def show(pieces: Iterable[Piece]) -> None:
             if reasoning:
                 _write(piece.reasoning, sys.stderr, "fg:ansibrightblack italic")
             elif sys.stdout.isatty():
-                from runtime.terminal.markdown import MarkdownScreen  # a pipe is spared the import
+                from runtime.terminal.markdown import MarkdownScreen
 
                 screen = screen or MarkdownScreen()
                 screen.write(piece.text)
@@ -100,6 +71,9 @@ def _write(text: str, stream: TextIO, style: str = "") -> None:
     if stream.isatty():
         text = printable(text)
     if style and stream.isatty():
+        from prompt_toolkit import print_formatted_text
+        from prompt_toolkit.formatted_text import FormattedText
+
         print_formatted_text(FormattedText([(style, text)]), end="", file=stream, include_default_pygments_style=False)
     else:
         print(text, end="", file=stream, flush=True)

@@ -29,7 +29,7 @@ def client(url):
 
 def test_lists_its_model(client):
     assert [card.id for card in client.models.list()] == [client.models.retrieve("scripted").id] == ["scripted"]
-    with pytest.raises(openai.NotFoundError, match="no model named .other."):
+    with pytest.raises(openai.NotFoundError, match="no model named 'other'"):
         client.models.retrieve("other")
 
 

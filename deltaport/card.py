@@ -16,7 +16,6 @@ def model_card(manifest: Manifest, repository: str, given: dict[str, str]) -> st
         raise DeltaportError("the checkpoint named no licence. Give the one that its weights have with --license")
     data = ModelCardData(
         **origin,
-        base_model_relation="quantized" if "base_model" in origin else None,
         library_name="deltaport",
         pipeline_tag="image-text-to-text" if manifest.vision else "text-generation",
         tags=["onnx", "deltaport"],

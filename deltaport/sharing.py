@@ -1,6 +1,6 @@
 """Bundles on the Hugging Face hub."""
 
-import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -27,9 +27,9 @@ def pull(repository: str) -> bool:
             cached = Path(hub.hf_hub_download(repository, MANIFEST))
         except errors.EntryNotFoundError:  # also without a network, where a cached checkpoint may still serve
             return False
-    if b'"format_version"' not in cached.read_bytes():
+    if not (version := re.search(rb'"format_version":\s*(\d+)', cached.read_bytes())):
         return False
-    if json.loads(cached.read_bytes()).get("format_version") == 1:
+    if version[1] == b"1":
         raise DeltaportError(f"{repository} holds a bundle of format 1, whose files cannot be verified")
     manifest, commit = read_manifest(cached.parent), cached.parent.name
     staged = store.folder(repository, "downloads") / commit

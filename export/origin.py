@@ -18,5 +18,8 @@ def origin(checkpoint: Checkpoint) -> dict[str, JsonValue]:
         except OSError, ValueError, YAMLError:  # a model needs no card
             continue
         found = {key: fields[key] for key in LICENCE if isinstance(fields.get(key), str)} or found
-    names: list[JsonValue] = [name for name in map(repository_of, folders) if name]
-    return found | ({"base_model": names} if names else {})
+    if name := repository_of(checkpoint.place):
+        return found | {"base_model": name, "base_model_relation": "quantized"}
+    if name := repository_of(checkpoint.folder):
+        return found | {"base_model": name, "base_model_relation": "finetune"}
+    return found

@@ -37,7 +37,7 @@ def test_a_checkpoint_on_the_hub_is_built_once_and_then_needs_neither_network_no
 
     user("push", "model", "me/shared")
     card = ModelCard(hub.repositories["me/shared"]["README.md"].decode())
-    assert (card.data.base_model, card.data.license) == (["owner/model"], "apache-2.0")
+    assert (card.data.base_model, card.data.license) == ("owner/model", "apache-2.0")
     assert re.search(r"deltaport run me/shared.*KL divergence from the float model \| 0\.\d{4}", card.text, re.DOTALL)
     hub.repositories.clear()
     assert user("run", "OWNER/Model", *ASK).partition("\n")[0] == first.partition("\n")[0]

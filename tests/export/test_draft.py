@@ -49,8 +49,12 @@ def test_runners_up_are_verified_as_leaves(drafting, make_bundle):
 def test_a_reply_through_leaves_has_the_logits_of_its_text(drafting, make_bundle):
     bundle = make_bundle(drafting[0], "rtn")
     decoder = open_program(bundle, "dml", provider="cpu")
-    check_guesses(decoder, bundle, random_tokens(20), 150)
-    assert decoder.speculator.rescues > 3
+    rescues = 0
+    for seed in range(4):  # after a near tie, the oracle knows the rest of a reply no more
+        decoder.speculator = None
+        check_guesses(decoder, bundle, random_tokens(20, seed), 40)
+        rescues += decoder.speculator.rescues
+    assert rescues > 3
 
 
 def test_the_self_test_notices_a_device_that_takes_leaves_for_a_chain(drafting, make_bundle, monkeypatch):

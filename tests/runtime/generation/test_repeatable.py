@@ -75,8 +75,9 @@ def test_smollm2_gives_one_reply_of_200_tokens(make_bundle, smollm_checkpoint):
     with chat.ask("Name a lighthouse.") as reply:
         reply.read()
     messages, replies = [*chat.messages, {"role": "user", "content": "Tell a long story about its keeper."}], set()
+    endless = dict.fromkeys(model.bundle.manifest.chat.stop_tokens, -100)  # where it would stop differs by machine
     for attempt in range(4):
-        replies.add((reply := model.chat(messages, 200, temperature=0)).read().content)
+        replies.add((reply := model.chat(messages, 200, temperature=0, logit_bias=endless)).read().content)
         assert (reply.reused > 0) == (attempt != 2)
         if attempt == 1:
             model.decoder.prefixes.clear()

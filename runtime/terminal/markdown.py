@@ -48,8 +48,9 @@ class MarkdownScreen:
         if "\n" in text:
             settled, self._open = split_settled(self._open)
             if settled.strip():
-                self._console.print(_Blocks(settled))
-                self._console.line()
+                with self._live._lock:  # a print moves the cursor by the last redraw's height, so none may come between
+                    self._console.print(_Blocks(settled))
+                    self._console.line()
 
     def close(self) -> None:
         last, self._open = self._open, ""

@@ -54,6 +54,12 @@ def test_it_shows_before_the_reply_ends_and_a_long_block_shows_once(shown):
     assert re.findall(r"line (\d+)", shown(pieces()).screen()[1]) == list(map(str, range(30)))
 
 
+def test_a_redraw_amid_a_finished_block_neither_erases_nor_repeats_a_line(shown, monkeypatch):
+    monkeypatch.setattr("runtime.terminal.markdown.REDRAWS", 5000)
+    screen = shown(f"```python\nline {2 * number}\nline {2 * number + 1}\n```\n\n" for number in range(20)).screen()[1]
+    assert re.findall(r"line (\d+)", screen) == list(map(str, range(40)))
+
+
 def test_no_control_character_of_the_models_reaches_the_terminal(shown):
     written = shown(
         ["\x1b]0;title\x07\x9b2J &#27;[31m&#x9b; [a](http://x/\x1b[5m) `\x1b[7m`\r\n```\n\x1b[9m"]

@@ -14,10 +14,8 @@ from runtime.bundle import MANIFEST, Bundle
 from runtime.bundle.folder import read_manifest
 from runtime.bundle.locks import patiently
 from runtime.errors import DeltaportError
-from runtime.hub import download, hub_errors
+from runtime.hub import CARD, download, hub_errors
 from runtime.units import size
-
-CARD = "README.md"
 
 
 def pull(repository: str) -> bool:

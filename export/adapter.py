@@ -22,7 +22,7 @@ from export.checkpoint import (
     unwrapped,
 )
 from runtime.bundle import Record
-from runtime.errors import DeltaportError, describe
+from runtime.errors import DeltaportError, explain
 
 _FACTORS = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
 _TOKENS = ".token_adapter.trainable_tokens_delta"
@@ -70,7 +70,7 @@ class Adapter(Record):
         try:
             return cls.model_validate(read_json(folder / ADAPTER_CONFIG))
         except ValidationError as error:
-            raise DeltaportError(f"{folder / ADAPTER_CONFIG}: {describe(error).replace('Value error, ', '')}") from None
+            raise DeltaportError(f"{folder / ADAPTER_CONFIG}: {explain(error)}") from None
 
     def scale(self, module: str, rank: int) -> float:
         patterns = (self.alpha_pattern or {}).items()

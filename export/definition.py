@@ -14,7 +14,7 @@ from export.config import AttentionConfig, Config
 from export.layers import Head, RMSNorm, linear
 from export.tower import Tower
 from runtime.bundle.vision import TOWER
-from runtime.errors import DeltaportError, describe
+from runtime.errors import DeltaportError, explain
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,8 @@ class Definition[C: Config](ABC):
         try:
             return cls.config_type.model_validate(fields)
         except ValidationError as error:
-            reason = describe(error).replace("Extra inputs are not permitted", "unknown option")
-            raise DeltaportError(f"config.json is not supported: {reason.replace('Value error, ', '')}") from None
+            reason = explain(error).replace("Extra inputs are not permitted", "unknown option")
+            raise DeltaportError(f"config.json is not supported: {reason}") from None
 
     @abstractmethod
     def layer(self, index: int, weights: Weights) -> nn.Module:

@@ -12,7 +12,6 @@ from export.adapter import Adapter, merged
 from export.checkpoint import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    CARD,
     CONFIG,
     INDEX,
     SINGLE,
@@ -29,7 +28,7 @@ from export.tokenizer import ChatFiles
 from export.vocabulary import MERGES, TIKTOKEN
 from runtime.bundle import TOKENIZER
 from runtime.errors import DeltaportError
-from runtime.hub import download, hub_errors
+from runtime.hub import CARD, download, hub_errors
 from runtime.places import HUB_NAME
 from runtime.units import size
 

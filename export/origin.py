@@ -4,7 +4,8 @@ from huggingface_hub import ModelCard
 from pydantic import JsonValue
 from yaml import YAMLError
 
-from export.checkpoint import CARD, Checkpoint, repository_of
+from export.checkpoint import Checkpoint, repository_of
+from runtime.hub import CARD
 
 LICENCE = ("license", "license_name", "license_link")
 

@@ -49,6 +49,11 @@ def describe(error: ValidationError) -> str:
     return f"{line}; and {more:,} more" if (more := error.error_count() - MOST_FINDINGS) > 0 else line
 
 
+def explain(error: Exception) -> str:
+    """Its message, for validators whose own sentences need no label from pydantic."""
+    return describe(error).replace("Value error, ", "") if isinstance(error, ValidationError) else str(error)
+
+
 @contextmanager
 def memory_errors() -> Iterator[None]:
     try:

@@ -15,6 +15,8 @@ from runtime.bundle.integrity import digest
 from runtime.bundle.locks import patiently
 from runtime.errors import DeltaportError
 
+CARD = "README.md"
+
 
 def download(repository: str, commit: str, file: Path, sha256: str | None = None) -> None:
     """Fetches the repository's file of that name. The hub's own client would start it again after an interruption."""

@@ -48,10 +48,10 @@ def build_only(monkeypatch, *providers):
     monkeypatch.setattr("export.graphs.programs.TARGETS", targets)
 
 
-def model_on(folder, name, context):
+def model_on(folder, name, context, **options):
     """Without the trial of a load, which is slow on a software device."""
     bundle = Bundle.open(folder)
-    return Model(bundle, Tokenizer.open(bundle), open_program(folder, name, context))
+    return Model(bundle, Tokenizer.open(bundle), open_program(folder, name, context, **options))
 
 
 def self_test_error(folder, name, widths=None, **options):

@@ -76,9 +76,7 @@ class TracedModel:
         recurrent states after any number of those tokens.
         """
         with self.tracing() as tracer:
-            step = TracedStep(tracer, width, self.definition, verifies=verifies)
-            if leaves:
-                step.depths = tracer.input("depths", (width,), torch.int32, Signal(kind="depths"))
+            step = TracedStep(tracer, width, self.definition, verifies=verifies, takes_leaves=leaves)
             x = step.embedded
             for index in range(self.definition.depth):
                 x = self.parts[f"layers.{index}"](x, step)

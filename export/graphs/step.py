@@ -18,7 +18,13 @@ from runtime.bundle.ports import DIGIT_BASE, VERIFY_WIDTH, Cache, Feed, Signal, 
 
 class TracedStep(Step):
     def __init__(
-        self, tracer: Tracer, width: int, model: Definition[Any], prefix: str = "", verifies: bool = False
+        self,
+        tracer: Tracer,
+        width: int,
+        model: Definition[Any],
+        prefix: str = "",
+        verifies: bool = False,
+        takes_leaves: bool = False,
     ) -> None:
         """If it `verifies`, its outputs are right for all tokens, whatever `count` the states are taken at."""
         self.tracer, self.prefix, self.verifies = tracer, prefix, verifies
@@ -29,8 +35,7 @@ class TracedStep(Step):
         super().__init__(positions, tracer.input("slots", (CONTEXT,), torch.int32, Signal(kind="slots")))
         self.embedded = tracer.target.stream(embedded)
         self.count = None if width == 1 else tracer.input("count", (1,), torch.int32, Signal(kind="count"))
-        self.depths: Tensor | None = None
-        """If its rows may be leaves."""
+        self.depths = tracer.input("depths", (width,), torch.int32, Signal(kind="depths")) if takes_leaves else None
         self.after_all: dict[str, Tensor] = {}
         """The states and caches after the whole call."""
         self.after_count: dict[str, Tensor] = {}

@@ -8,7 +8,7 @@ from pydantic import ByteSize, Field, ValidationError, model_validator
 
 from quantize.formats import Format
 from runtime.bundle import Record
-from runtime.errors import DeltaportError, describe
+from runtime.errors import DeltaportError, explain
 
 DEFAULT_BLOCK: Final = 32
 DEFAULT_ZEROS: Final = True
@@ -60,7 +60,7 @@ class Settings(Record):
         try:
             return cls.model_validate(options)
         except ValidationError as error:
-            raise DeltaportError(describe(error).replace("Value error, ", "")) from None
+            raise DeltaportError(explain(error)) from None
 
     @model_validator(mode="after")
     def _refuse_idle_options(self) -> Self:

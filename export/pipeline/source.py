@@ -8,7 +8,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
-from pydantic import ValidationError
 from torch import Tensor
 
 from export.definition import Definition
@@ -21,7 +20,7 @@ from export.tokenizer import ChatFiles, require_rows
 from quantize.corpus import cut_windows, pieces, read_documents
 from quantize.errors import TextError
 from quantize.records import Chat, Document
-from runtime.errors import DeltaportError, describe
+from runtime.errors import DeltaportError, explain
 from runtime.text.messages import read_messages
 
 _warn_once = lru_cache(1)(logging.getLogger(__name__).warning)
@@ -117,7 +116,7 @@ def _add_tower(definition: Definition, chat: ChatFiles, required: bool) -> None:
             raise DeltaportError(f"the tokenizer lacks the special tokens {tokens} that config.json names for pictures")
         definition.add_tower(tower)
     except (DeltaportError, ValueError) as error:
-        reason = describe(error).replace("Value error, ", "") if isinstance(error, ValidationError) else str(error)
+        reason = explain(error)
         if required:
             raise DeltaportError(f"cannot keep a vision tower: {reason}") from None
         _warn_once(f"{definition.checkpoint.name} will read no pictures, as its vision tower is unusable: {reason}")

@@ -145,6 +145,10 @@ class Manifest(Record):
                 raise ValueError(f"the program {name} refers to {min(missing)}, which is not listed")
         return self
 
+    def plainest(self, provider: Provider) -> Program:
+        """A provider's last program, which is float32 throughout."""
+        return [program for program in self.programs.values() if program.provider == provider][-1]
+
     @property
     def weights_bytes(self) -> int:
         return max((tensor.offset + tensor.nbytes for tensor in self.tensors.values()), default=0)

@@ -67,9 +67,9 @@ def open_engine(bundle: Bundle, provider: str, context: int | None, wishes: Wish
 
 
 def in_float32(runner: Runner, context: int) -> Engine | None:
-    """A GPU's last program, which is float32 throughout, on the weights that `runner` has loaded."""
+    """A GPU's plainest program, on the weights that `runner` has loaded."""
     device, provider = runner.device, runner.program.provider
-    *_, program = (each for each in device.bundle.manifest.programs.values() if each.provider == provider)
+    program = device.bundle.manifest.plainest(provider)
     if program is runner.program or provider == Cpu.provider:
         return None
     plain = Runner(device, program)

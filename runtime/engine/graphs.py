@@ -151,7 +151,7 @@ class Graphs:
             if isinstance(port, Weight):
                 return self.device.weight(port, *layout_of(declared, width))
             if isinstance(port, Tape):
-                return self._own(self._lanes[width].buffers, name, declared, min(width, VERIFY_WIDTH))
+                return owned(self.device, self._lanes[width].buffers, name, declared, min(width, VERIFY_WIDTH))
             if isinstance(port, State | Cache | Next) or port.kind in ("slots", "seen"):
                 assert sequence is not None
                 if port.kind == "seen":  # kept with the call, because a binding does not keep its array alive
@@ -161,7 +161,7 @@ class Graphs:
                     return sequence.buffer(port.of, sides[1])
                 return sequence.buffer(SLOTS if port.kind == "slots" else name, sides[0])
             owner = self.named if port.kind in routes else self._lanes[width].buffers
-            signals[port.kind] = self._own(owner, routes.get(port.kind, port.kind), declared, width)
+            signals[port.kind] = owned(self.device, owner, routes.get(port.kind, port.kind), declared, width)
             return signals[port.kind]
 
         inputs = {declared.name: buffer(declared) for declared in session.get_inputs()}
@@ -177,10 +177,12 @@ class Graphs:
             session = self._sessions[key] = self.device.session(self.program, graph, sizes)
         return session
 
-    def _own(self, owner: dict[str, Buffer], name: str, declared: ort.NodeArg, rows: int) -> Buffer:
-        if name not in owner:
-            owner[name] = self.device.allocate(np.zeros(*layout_of(declared, rows)))
-        return owner[name]
+
+def owned(device: Device, owner: dict[str, Buffer], name: str, declared: ort.NodeArg, rows: int) -> Buffer:
+    """The `owner`'s buffer for a port, which starts as zeros."""
+    if name not in owner:
+        owner[name] = device.allocate(np.zeros(*layout_of(declared, rows)))
+    return owner[name]
 
 
 def layout_of(declared: ort.NodeArg, rows: int) -> tuple[tuple[int, ...], str]:

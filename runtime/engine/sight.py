@@ -34,20 +34,16 @@ class Sight:
     def look(self, views: Collection[View], cancelled: Callable[[], bool] = bool) -> bool:
         """Makes the embeddings of `views` ready, unless it is `cancelled` first."""
         for view in views:
-            for embeddings in [self._embeddings.pop(view.identity)] if self._has(view) else self._tower.encode(view):
-                if embeddings is not None:
-                    self._embeddings[view.identity] = embeddings
-                elif cancelled():
-                    return False
+            known = self._embeddings.pop(view.identity, None)
+            if (embeddings := self._tower.encode(view, cancelled) if known is None else known) is None:
+                return False
+            self._embeddings[view.identity] = embeddings
         if views:
             self._embeddings = dict(list(self._embeddings.items())[-max(KEPT, len(views)) :])
         return True
 
     def embedding(self, tile: Tile) -> np.ndarray:
         return self._embeddings[tile.view.identity][tile.index]
-
-    def _has(self, view: View) -> bool:
-        return view.identity in self._embeddings
 
     @cached_property
     def _tower(self) -> Tower:
@@ -56,8 +52,7 @@ class Sight:
 
 def sound_tower(device: Device, program: Program, trust: bool = True) -> tuple[Tower, float]:
     """That of the program, or else of the device's plainest, and its error. With `trust`, an old success counts."""
-    *_, plainest = (each for each in device.bundle.manifest.programs.values() if each.provider == program.provider)
-    fault = ""
+    plainest, fault = device.bundle.manifest.plainest(program.provider), ""
     for candidate in [program] if program is plainest else [program, plainest]:
         identity = [device.bundle.manifest.files, candidate.fingerprint, device.adapter.name, device.software]
         tower, known = Tower(device, candidate), recall(SoundTower, identity) if trust else None
@@ -70,7 +65,8 @@ def sound_tower(device: Device, program: Program, trust: bool = True) -> tuple[T
             fault = f"fails on {device.adapter.name}: {failure}"
             continue
         if error <= TOLERANCE:
-            remember(SoundTower(error=error), identity)
+            if not known:
+                remember(SoundTower(error=error), identity)
             if fault:
                 logger.warning(f"Using plainer, slower graphs for pictures, because the vision tower {fault}.")
             return tower, error

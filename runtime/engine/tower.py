@@ -1,7 +1,7 @@
 """Runs the vision tower: a block at a time, in calls of a few hundred patches that attend to the whole picture."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 import onnxruntime as ort
@@ -10,7 +10,7 @@ from runtime.bundle import Program, Role
 from runtime.bundle.ports import Weight
 from runtime.bundle.vision import BLOCKS, View, Vision
 from runtime.engine.expected import Expected
-from runtime.engine.graphs import layout_of
+from runtime.engine.graphs import layout_of, owned
 from runtime.engine.scores import finite
 from runtime.errors import DeltaportError
 from runtime.providers.device import Buffer, Device
@@ -59,8 +59,8 @@ class Tower:
         self._sizes: dict[str, int] = {}
         self._sessions: dict[Role, ort.InferenceSession] = {}
 
-    def encode(self, view: View) -> Iterator[np.ndarray | None]:
-        """Yields None after each block, and then the embeddings (tokens, hidden)."""
+    def encode(self, view: View, cancelled: Callable[[], bool] = bool) -> np.ndarray | None:
+        """The embeddings (tokens, hidden), unless it is `cancelled` after any block."""
         device, tokens, group = self.device, view.rows * view.columns, self._vision.merge**2
         width, capacity = self._fit(tokens)
         calls, inputs = list[dict[str, Buffer]](), patches(view, self._vision)
@@ -77,14 +77,15 @@ class Tower:
                 for own in calls:
                     self._run(role, block, own, shared)
             device.read(calls[-1]["stream"])  # or a GPU would queue it all, past any cancellation
-            yield None
+            if cancelled():
+                return None
         for own in calls:
             self._run("merge", 0, own, shared)
-        yield finite(np.concatenate([device.read(own["embeddings"]) for own in calls])[:tokens])
+        return finite(np.concatenate([device.read(own["embeddings"]) for own in calls])[:tokens])
 
     def error(self) -> float:
         """The relative error of the embeddings of the self-test's picture."""
-        *_, embeddings = self.encode(probe(self._vision))
+        embeddings = self.encode(probe(self._vision))
         assert embeddings is not None
         wanted = np.array(Expected.read(self.device.bundle).picture)
         return float((np.linalg.norm(sample(embeddings) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max())
@@ -116,9 +117,7 @@ class Tower:
                 tensor = port.tensor.replace(f"{BLOCKS}0.", f"{BLOCKS}{block}.")
                 return self.device.weight(port.model_copy(update={"tensor": tensor}), *layout_of(declared, 0))
             owner, key, size = (shared, name, "context") if name in _SHARED else (own, declared.name, "tokens")
-            if key not in owner:
-                owner[key] = self.device.allocate(np.zeros(*layout_of(declared, self._sizes[size])))
-            return owner[key]
+            return owned(self.device, owner, key, declared, self._sizes[size])
 
         outputs = {declared.name: buffer(declared) for declared in session.get_outputs()}
         self.device.run(session, {declared.name: buffer(declared) for declared in session.get_inputs()}, outputs)

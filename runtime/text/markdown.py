@@ -11,4 +11,5 @@ def split_settled(text: str) -> tuple[str, str]:
     """The blocks of a growing text that no more of it can change, and the rest."""
     *lines, unfinished = re.split(r"(?<=\n)|(?<=\r)(?=[^\n])", text)
     starts = [token.map[0] for token in PARSER.parse("".join(lines)) if token.map and not token.level]
-    return "".join(lines[: max(starts, default=0)]), "".join([*lines[max(starts, default=0) :], unfinished])
+    last = max(starts, default=0)
+    return "".join(lines[:last]), "".join([*lines[last:], unfinished])

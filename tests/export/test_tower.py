@@ -14,15 +14,13 @@ from export.build import build, model_bytes
 from export.pipeline.settings import Settings
 from export.pipeline.source import Source
 from runtime import DeltaportError, Model
-from runtime.bundle import Bundle
 from runtime.bundle.vision import Place, views
 from runtime.engine.drafter import Drafter
 from runtime.generation.loop import prefill
 from runtime.generation.sampling import Sampling
-from runtime.text.prompt import Tokenizer
 from tests.checkpoints import VISION_TOKENS, edit_config, edit_tensors, mean_kl, read_tensors
 from tests.drafts import Prediction
-from tests.programs import open_program
+from tests.programs import model_on, open_program
 from tests.sights import PREPROCESSOR, ROPE, Reference, chats, divergence, noise, save_seeing, saved, showing, wrapper
 
 CHATS, GREEDY = chats(), Sampling(0)
@@ -43,11 +41,6 @@ def from_transformers(model, reference, messages):
     return divergence(model, messages, lambda _, reply: reference.logits(messages, reply), GREEDY)
 
 
-def on_the_cpu(folder, program, **options):
-    bundle = Bundle.open(folder)
-    return Model(bundle, Tokenizer.open(bundle), open_program(folder, program, 512, provider="cpu", **options))
-
-
 @pytest.mark.parametrize("chat", CHATS)
 def test_a_float_bundle_matches_transformers_from_the_file_on(exact, reference, chat):
     assert from_transformers(exact, reference, CHATS[chat]) < 1e-6
@@ -55,7 +48,7 @@ def test_a_float_bundle_matches_transformers_from_the_file_on(exact, reference, 
 
 @pytest.mark.parametrize("program", ["dml", "dml-plain", "webgpu-fused", "webgpu", "webgpu-plain"])
 def test_so_do_the_gpus_graphs(exact, reference, program):
-    model = on_the_cpu(exact.bundle.folder, program, fast=True, widest=64)
+    model = model_on(exact.bundle.folder, program, 512, provider="cpu", fast=True, widest=64)
     assert max(from_transformers(model, reference, CHATS[chat]) for chat in ("two", "scaled down")) < 1e-4
 
 

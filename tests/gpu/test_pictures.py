@@ -1,20 +1,14 @@
 """The vision tower, and the positions of pictures, on a real GPU provider."""
 
-from runtime.bundle import Bundle
 from runtime.engine.tower import Tower
 from runtime.generation.sampling import Sampling
-from runtime.model import Model
-from runtime.text.prompt import Tokenizer
-from tests.programs import open_program
+from tests.programs import model_on, open_program
 from tests.sights import chats, divergence
 
 
 def test_pictures_give_the_logits_of_the_cpu(seeing_bundle, best):
-    bundle, greedy = Bundle.open(seeing_bundle), Sampling(0)
-    cpu, gpu = (
-        Model(bundle, Tokenizer.open(bundle), open_program(seeing_bundle, name, 400, fast=True, widest=64))
-        for name in ("cpu-plain", best)
-    )
+    greedy = Sampling(0)
+    cpu, gpu = (model_on(seeing_bundle, name, 400, fast=True, widest=64) for name in ("cpu-plain", best))
     for messages in map(chats().get, ("two", "scaled down", "later")):
         assert divergence(gpu, messages, lambda prompt, reply: cpu.logits(prompt + reply), greedy) < 2e-3
 

@@ -36,7 +36,9 @@ def encoded(monkeypatch):
     """The pictures that a tower reads, but for the self-test's."""
     views, encode = [], Tower.encode
     monkeypatch.setattr(
-        Tower, "encode", lambda tower, view: views.extend([view] * bool(view.digest)) or encode(tower, view)
+        Tower,
+        "encode",
+        lambda tower, view, *rest: views.extend([view] * bool(view.digest)) or encode(tower, view, *rest),
     )
     return views
 

@@ -30,7 +30,9 @@ class Correction:
         self._tokens += len(x)
 
     def solve(self) -> Tensor:
-        """What to add to the weights."""
+        """What to add to the weights. It uses up the counts."""
         second = self._inputs.second
         ridge = (DOUBT + DOUBT_PER_COLUMN * len(second)) / self._tokens * self._inputs.typical_variance
-        return torch.cholesky_solve(self._overlap.T, cholesky(second, torch.arange(len(second)), ridge)).T
+        lower, solved = cholesky(second, torch.arange(len(second)), ridge), self._overlap.T
+        torch.linalg.solve_triangular(lower, solved, upper=False, out=solved)  # `cholesky_solve` would copy both
+        return torch.linalg.solve_triangular(lower.T, solved, upper=True, out=solved).T

@@ -13,6 +13,7 @@ from time import perf_counter
 
 from PIL import Image
 
+from benchmarks.gpu.contestants import GENAI_SETTINGS
 from benchmarks.peers import last_record
 from runtime import Model
 from runtime.bench import peak_memory
@@ -23,9 +24,14 @@ WHOLE = 2040
 """The screenshot's tokens, if it is not scaled down."""
 
 
-def first_token(model: Model) -> dict[str, float]:
+def screenshot() -> bytes:
+    """Noise, so that each is new."""
     Image.effect_noise((1920, 1080), 50).convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
-    picture = {"type": "image_url", "image_url": {"url": file.getvalue()}}
+    return file.getvalue()
+
+
+def first_token(model: Model) -> dict[str, float]:
+    picture = {"type": "image_url", "image_url": {"url": screenshot()}}
     began = perf_counter()
     prompt = model.tokenizer.encode_chat([{"role": "user", "content": ["What is this?", picture]}])
     model.decoder.runner.sight.look(views(prompt))
@@ -44,13 +50,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.only:
         model = Model.load(options.bundle, options.provider, 4096, threads=options.threads, image_tokens=options.only)
-        print(json.dumps([first_token(model) for _ in range(1 if options.provider == "cpu" else 2)][-1]))
+        print(json.dumps([first_token(model) for _ in range(1 if options.provider == "cpu" else 3)][-1]))
         return
 
     ours = __spec__.name, options.bundle, f"--provider={options.provider}", "--only"
     commands = {f"deltaport, {cap:,} tokens": [*ours, cap] for cap in (IMAGE_TOKENS, WHOLE)}
     if options.genai:
-        flags = ["--webgpu"] * (options.provider == "webgpu")
+        flags = ["--webgpu", *GENAI_SETTINGS[1]] * (options.provider == "webgpu")
         commands[f"genai, {WHOLE:,} tokens"] = ["benchmarks.baselines.genai_picture", *options.genai, *flags]
     print("| | tower, s | first token, s | peak MiB |\n|---|---|---|---|")
     for name, command in commands.items():

@@ -1,4 +1,4 @@
-"""Runs the vision tower: a block at a time, in calls of a few hundred patches that attend to the whole picture."""
+"""Runs the vision tower: a block at a time, in calls of some patches that attend to the whole picture."""
 
 import math
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from runtime.providers.device import Buffer, Device
 
 WIDEST_CALL, LOGITS = 128, 2**17
 """The most tokens in a call, and those times the picture's. That bounds its time and its scratch memory."""
+_MEMORY_STEP, _MOST_STEPS = 4 << 30, 8
+"""Those calls would leave a large GPU idle. Both limits grow with each step of its own memory, and take 3% of that."""
 _SHARED = "keys", "values", "absent"
 
 
@@ -29,13 +31,12 @@ def patches(view: View, vision: Vision) -> dict[str, np.ndarray]:
         return squares.reshape(view.rows * view.columns, merge**2, -1).astype(np.float32)
 
     rows, columns = view.rows * merge, view.columns * merge
-    colours = view.pixels() * np.array(vision.scale, np.float32) + np.array(vision.shift, np.float32)
+    pixels = by_token(view.pixels().reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3))
+    pixels *= np.repeat(np.float32(vision.scale), patch**2)
+    pixels += np.repeat(np.float32(vision.shift), patch**2)
     places = np.moveaxis(np.indices((rows, columns)), 0, 2)
-    return {
-        "pixels": by_token(colours.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)),
-        "places": by_token(places),
-        "shares": by_token(places / np.maximum(1, [rows - 1, columns - 1])),
-    }
+    shares = places / np.maximum(1, [rows - 1, columns - 1])
+    return {"pixels": pixels, "places": by_token(places), "shares": by_token(shares)}
 
 
 def probe(vision: Vision) -> View:
@@ -66,9 +67,9 @@ class Tower:
         calls, inputs = list[dict[str, Buffer]](), patches(view, self._vision)
         shared = {"absent": device.allocate((np.arange(capacity * group) >= tokens * group).astype(np.float32))}
         for start in range(0, tokens, width):
-            padding = [(0, max(0, start + width - tokens)), (0, 0), (0, 0)]
-            own = {name: device.allocate(np.pad(x[start : start + width], padding)) for name, x in inputs.items()}
-            own["rows"] = device.allocate(start * group + np.arange(width * group, dtype=np.int32).reshape(width, -1))
+            taken = np.arange(start, start + width, dtype=np.int32)
+            own = {name: device.allocate(x.take(taken, 0, mode="clip")) for name, x in inputs.items()}
+            own["rows"] = device.allocate(taken[:, None] * group + np.arange(group, dtype=np.int32))
             self._run("patch", 0, own, shared)
             own["stream"] = own.pop("embedded")
             calls.append(own)
@@ -76,7 +77,7 @@ class Tower:
             for role in ("project", "mix"):
                 for own in calls:
                     self._run(role, block, own, shared)
-            device.read(calls[-1]["stream"])  # or a GPU would queue it all, past any cancellation
+            device.read(calls[-1]["places"])  # or a GPU would queue it all, past any cancellation
             if cancelled():
                 return None
         for own in calls:
@@ -94,7 +95,8 @@ class Tower:
         """The tokens of a call, and of the caches. A GPU compiles its graphs for each pair, so it gets few."""
         if self.program.padded:
             capacity = max(2 * WIDEST_CALL, 1 << (tokens - 1).bit_length())
-            width = min(WIDEST_CALL, LOGITS // capacity)
+            steps = min(max(1, self.device.adapter.dedicated_bytes // _MEMORY_STEP), _MOST_STEPS)
+            width = min((1 << steps.bit_length() - 1) * min(WIDEST_CALL, LOGITS // capacity), capacity // 2)
         else:
             calls = math.ceil(tokens / min(WIDEST_CALL, LOGITS // tokens))
             width = math.ceil(tokens / calls)
@@ -104,7 +106,7 @@ class Tower:
         return width, capacity
 
     def _run(self, role: Role, block: int, own: dict[str, Buffer], shared: dict[str, Buffer]) -> None:
-        """The caches are `shared` by all calls, and written in place. The stream takes turns with a spare buffer."""
+        """All calls share the caches, which are written in place, and a spare buffer that swaps with their stream."""
         if role not in self._sessions:
             if (graph := self.program.graph(role)) is None:
                 raise DeltaportError(f"the bundle's manifest lists no graph {role}")
@@ -116,10 +118,14 @@ class Tower:
             if isinstance(port := self.program.ports.get(name), Weight):
                 tensor = port.tensor.replace(f"{BLOCKS}0.", f"{BLOCKS}{block}.")
                 return self.device.weight(port.model_copy(update={"tensor": tensor}), *layout_of(declared, 0))
-            owner, key, size = (shared, name, "context") if name in _SHARED else (own, declared.name, "tokens")
-            return owned(self.device, owner, key, declared, self._sizes[size])
+            if name in _SHARED:
+                return owned(self.device, shared, name, declared, self._sizes["context"])
+            owner = shared if declared.name == "next.stream" else own
+            if declared.name not in owner:
+                owner[declared.name] = self.device.empty(*layout_of(declared, self._sizes["tokens"]))
+            return owner[declared.name]
 
         outputs = {declared.name: buffer(declared) for declared in session.get_outputs()}
         self.device.run(session, {declared.name: buffer(declared) for declared in session.get_inputs()}, outputs)
         if role == "mix":
-            own["stream"], own["next.stream"] = own["next.stream"], own["stream"]
+            own["stream"], shared["next.stream"] = shared["next.stream"], own["stream"]

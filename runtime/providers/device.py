@@ -91,6 +91,10 @@ class Device(ABC):
     def read(self, buffer: Buffer) -> np.ndarray:
         """The buffer's contents, valid until the buffer is next written."""
 
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        """A buffer for a graph to fill."""
+        return self.allocate(np.empty(shape, dtype))
+
     def copy(self, source: Buffer, target: Buffer) -> None:
         self.write(target, self.read(source))
 
@@ -137,14 +141,11 @@ class Device(ABC):
             array[:, :, :kept] = self.read(cache)[:, :, :kept]
         return self.allocate(array)
 
-    def _empty(self, shape: tuple[int, ...], dtype: str) -> Buffer:
-        return self.allocate(np.empty(shape, dtype))
-
     def _compute(
         self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], shape: tuple[int, ...], dtype: str
     ) -> Buffer:
         """Runs a graph once, unrecorded, and gives its `result` in a new buffer."""
-        self.run(session, inputs, {"result": (result := self._empty(shape, dtype))})
+        self.run(session, inputs, {"result": (result := self.empty(shape, dtype))})
         return result
 
     def _replaying(self, session: ort.InferenceSession, recording: int, run: Callable[[], None]) -> Callable[[], None]:

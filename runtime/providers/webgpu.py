@@ -125,7 +125,13 @@ class WebGpu(Device):
         return _REPLAYS and tokens < VERIFY_WIDTH
 
     def allocate(self, array: np.ndarray) -> Buffer:
-        self.write(buffer := self._empty(array.shape, array.dtype.name), array)
+        self.write(buffer := self.empty(array.shape, array.dtype.name), array)
+        return buffer
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        self._start()
+        value = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype), "gpu", 0, vendor_id=0)
+        _PLUG_IN.users.add(buffer := Buffer(value, shape, dtype))
         return buffer
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
@@ -147,12 +153,6 @@ class WebGpu(Device):
         super().close()
         self._anchor, self._numbers = None, {}
         _PLUG_IN.unload_if_idle()
-
-    def _empty(self, shape: tuple[int, ...], dtype: str) -> Buffer:
-        self._start()
-        value = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype), "gpu", 0, vendor_id=0)
-        _PLUG_IN.users.add(buffer := Buffer(value, shape, dtype))
-        return buffer
 
     def _replaying(self, session: ort.InferenceSession, recording: int, run: Callable[[], None]) -> Callable[[], None]:
         return partial(self._replayers[session].run, recording, run) if replays.NEEDED and recording > 0 else run

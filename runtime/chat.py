@@ -10,7 +10,7 @@ from runtime.generation.sampling import Sampling
 from runtime.model import SamplingOptions
 from runtime.places import home
 from runtime.terminal import commands
-from runtime.terminal.console import note, read_entries, read_lines
+from runtime.terminal.console import is_terminal, note, read_entries, read_lines
 from runtime.terminal.options import add_model_options, describe_model, load_model, positive, use_utf8
 from runtime.text.pictures import Picture
 
@@ -54,7 +54,7 @@ def converse(chat: Conversation, history: Path | None) -> None:
             note("[stopped]")
         except EOFError:
             break
-    if failed and not sys.stdin.isatty():
+    if failed and not is_terminal(sys.stdin):
         sys.exit(1)
 
 
@@ -87,7 +87,7 @@ def main(parse: Parse = ArgumentParser.parse_args) -> None:
         model.tokenizer.template_variables(chat.think)  # Refuses a model that cannot reason.
 
     if prompt is None:
-        if sys.stdin.isatty():
+        if is_terminal(sys.stdin):
             note("Type a message, or /help.")
         converse(chat, home() / "history" if arguments.history else None)
     elif commands.answer(chat, prompt).finish is None:

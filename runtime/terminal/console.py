@@ -4,6 +4,7 @@ What only a terminal needs is imported late, which spares a script a tenth of a 
 """
 
 import codecs
+import io
 import json
 import re
 import sys
@@ -14,6 +15,13 @@ from typing import TextIO
 
 from runtime.errors import DeltaportError, printable
 from runtime.text.parser import Piece
+
+
+def is_terminal(stream: TextIO) -> bool:
+    match stream:
+        case io.TextIOWrapper(buffer=io.FileIO() | io.BufferedIOBase(raw=io.FileIO())) if sys.platform == "win32":
+            return False  # NUL claims to be one, but is not opened as a console
+    return stream.isatty()
 
 
 def read_lines() -> Iterator[str]:
@@ -30,7 +38,7 @@ def read_lines() -> Iterator[str]:
 
 def read_entries(commands: Iterable[str], history: Path | None = None) -> Iterator[str]:
     """Yields what the user enters until the input ends, and keeps it in `history`. A pipe's lines are not kept."""
-    if not sys.stdin.isatty():
+    if not is_terminal(sys.stdin):
         yield from read_lines()
         return
     from runtime.terminal.keyboard import typed_entries
@@ -53,7 +61,7 @@ def show(pieces: Iterable[Piece]) -> None:
                 _write("Thinking: " if reasoning else "\n\n", sys.stderr, "fg:ansibrightblack")
             if reasoning:
                 _write(piece.reasoning, sys.stderr, "fg:ansibrightblack italic")
-            elif sys.stdout.isatty():
+            elif is_terminal(sys.stdout):
                 from runtime.terminal.markdown import MarkdownScreen
 
                 screen = screen or MarkdownScreen()
@@ -70,7 +78,7 @@ def show(pieces: Iterable[Piece]) -> None:
 def _write(text: str, stream: TextIO, style: str = "") -> None:
     if stream.isatty():
         text = printable(text)
-    if style and stream.isatty():
+    if style and is_terminal(stream):
         from prompt_toolkit import print_formatted_text
         from prompt_toolkit.formatted_text import FormattedText
 

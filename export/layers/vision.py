@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from export import ops
 from export.layers.basic import scaled
-from export.ops.attention import masked_attention
 
 
 class PatchEmbedding(nn.Module):
@@ -63,7 +62,7 @@ class VisionBlock(nn.Module):
 
     def forward(self, stream: Tensor, places: Tensor, keys: Tensor, values: Tensor, absent: Tensor) -> Tensor:
         """The caches are (1, heads, patches, size), and `absent` is true for their rows that are padding."""
-        attended = masked_attention(self._rotated(self._heads(self.q, stream), places), keys, values, absent)
+        attended = ops.attend_all(self._rotated(self._heads(self.q, stream), places), keys, values, absent)
         stream = stream + self.out(attended.reshape(-1, *stream.shape[1:]))
         return stream + self.down(self.activation(self.up(self.mlp_norm(stream))))
 

@@ -52,6 +52,12 @@ def attend(
     return masked_attention(q, keys, values, slots > rows[:, None]), keys, values
 
 
+@custom_op
+def attend_all(q: Tensor, keys: Tensor, values: Tensor, absent: Tensor) -> Tensor:
+    """Each token attends to every row of the caches that is not `absent`."""
+    return masked_attention(q, keys, values, absent)
+
+
 def masked_attention(q: Tensor, keys: Tensor, values: Tensor, unseen: Tensor) -> Tensor:
     """`unseen` has a row for each token, repeated for each query head of a group."""
     tokens, heads, size = q.shape

@@ -17,8 +17,8 @@ from runtime.providers.device import Buffer, Device
 
 WIDEST_CALL, LOGITS = 128, 2**17
 """The most tokens in a call, and those times the picture's. That bounds its time and its scratch memory."""
-_MEMORY_STEP, _MOST_STEPS = 4 << 30, 8
-"""Those calls would leave a large GPU idle. Both limits grow with each step of its own memory, and take 3% of that."""
+_STEP, _STEPS = 4 << 30, (1, 2, 4, 8)
+"""Such calls would leave a large GPU idle. Both limits grow by the steps of its own memory, and take 3% of that."""
 _SHARED = "keys", "values", "absent"
 
 
@@ -57,6 +57,7 @@ class Tower:
     def __init__(self, device: Device, program: Program) -> None:
         assert device.bundle.manifest.vision
         self.device, self.program, self._vision = device, program, device.bundle.manifest.vision
+        self._steps = max(steps for steps in _STEPS if steps == 1 or steps * _STEP <= device.adapter.dedicated_bytes)
         self._sizes: dict[str, int] = {}
         self._sessions: dict[Role, ort.InferenceSession] = {}
 
@@ -77,7 +78,8 @@ class Tower:
             for role in ("project", "mix"):
                 for own in calls:
                     self._run(role, block, own, shared)
-            device.read(calls[-1]["places"])  # or a GPU would queue it all, past any cancellation
+            if (block + 1) % self._steps == 0:
+                device.read(calls[-1]["places"])  # or a GPU would queue it all, past any cancellation
             if cancelled():
                 return None
         for own in calls:
@@ -95,8 +97,7 @@ class Tower:
         """The tokens of a call, and of the caches. A GPU compiles its graphs for each pair, so it gets few."""
         if self.program.padded:
             capacity = max(2 * WIDEST_CALL, 1 << (tokens - 1).bit_length())
-            steps = min(max(1, self.device.adapter.dedicated_bytes // _MEMORY_STEP), _MOST_STEPS)
-            width = min((1 << steps.bit_length() - 1) * min(WIDEST_CALL, LOGITS // capacity), capacity // 2)
+            width = min(self._steps * min(WIDEST_CALL, LOGITS // capacity), capacity // 2)
         else:
             calls = math.ceil(tokens / min(WIDEST_CALL, LOGITS // tokens))
             width = math.ceil(tokens / calls)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -74,8 +74,7 @@ class Picture:
         if (size := _SIZES.get(self.digest)) is None:
             if len(_SIZES) >= _REMEMBERED_SIZES:
                 _SIZES.clear()
-            with self._opened() as image:
-                size = _SIZES[self.digest] = ImageOps.exif_transpose(image).size
+            size = _SIZES[self.digest] = _upright(self).size
         return size
 
     def view(self, vision: Vision, most_tokens: int) -> View:
@@ -85,14 +84,23 @@ class Picture:
         return View(self.digest, rows, columns, partial(self._pixels, (columns * side, rows * side), vision.resample))
 
     def _pixels(self, size: tuple[int, int], resample: int) -> np.ndarray:
-        with self._opened() as image:
-            return np.asarray(_in_colour(ImageOps.exif_transpose(image)).resize(size, resample))
+        image = _upright(self)
+        _upright.cache_clear()
+        with _readable():
+            return np.asarray(_in_colour(image).resize(size, resample))
 
     @contextmanager
     def _opened(self) -> Iterator[ImageFile.ImageFile]:
         with _readable(), Image.open(io.BytesIO(self.data), formats=FORMATS) as image:
             _check_size(image)
             yield image
+
+
+@lru_cache(1)
+def _upright(picture: Picture) -> Image.Image:
+    """A new picture is checked and then read, which need not decode it twice."""
+    with picture._opened() as image:
+        return ImageOps.exif_transpose(image)
 
 
 def _decoded(url: str) -> bytes:

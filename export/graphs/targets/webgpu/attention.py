@@ -5,6 +5,7 @@ sums in float16, and makes NVIDIA's driver reserve 300 MB.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from export.graphs import kernels
@@ -17,6 +18,8 @@ BLOCK = 128
 """Queries whose logits exist at once."""
 LEAST_GROUP = 4
 """With fewer query heads to a cache, reading it for each costs no more than reading all its rows once."""
+TILE = 16
+"""The fastest product takes multiples of so many channels."""
 
 
 def attend(
@@ -51,6 +54,16 @@ def attend_deep(
     # Each run of rows is a product of its own. That fills the GPU, and keeps sums short and weights large for float16.
     weights = _in_runs(t, (weights * DEEP_RUNS).to(values.dtype), 3).transpose(2, 3)
     return (weights @ _in_runs(t, values, 2)).mean([2]).view(q.shape), keys, values
+
+
+def attend_all(t: Tracer, q: Tensor, keys: Tensor, values: Tensor, absent: Tensor) -> Tensor:
+    """The mask joins the keys as further channels, which spares a pass over all the logits."""
+    _, heads, _, size = keys.shape
+    extra = TILE - size % TILE
+    hidden = torch.full((1, heads, extra, 1), -(2**15) / extra, dtype=keys.dtype)
+    q = F.pad(q.to(keys.dtype), (0, extra), value=1.0).transpose(0, 1)[None]
+    logits = q @ torch.cat([keys.mT, absent.to(keys.dtype) * hidden], 2)
+    return (logits.softmax(-1) @ values).squeeze(0).transpose(0, 1)
 
 
 def _in_runs(t: Tracer, x: Tensor, axis: int) -> Tensor:

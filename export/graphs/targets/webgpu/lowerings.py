@@ -13,7 +13,7 @@ from torch import Tensor
 
 from export.graphs import kernels
 from export.graphs.target import Lowering
-from export.graphs.targets.webgpu.attention import attend
+from export.graphs.targets.webgpu.attention import attend, attend_all
 from export.graphs.tracer import Spec, Tracer
 from runtime.bundle.ports import VERIFY_WIDTH
 
@@ -245,6 +245,7 @@ PORTABLE: dict[str, Lowering] = {
     "deltaport::rms_norm": _rms_norm,
     "deltaport::rotate": _rotate,
     "deltaport::attend": attend,
+    "deltaport::attend_all": attend_all,
     "deltaport::short_conv": _short_conv,
     "deltaport::scan": _scan,
     "deltaport::gated_norm": _gated_norm,

@@ -5,7 +5,7 @@
     python -m benchmarks.accuracy --results FILE --plot FILE.svg
 
 Each text is scored on windows of 512 tokens, second halves only. `--results` keeps the rows as JSON Lines, where a
-new measurement replaces an old one. genai needs `onnxruntime-genai`, and the plot needs `matplotlib`.
+new measurement replaces an old one.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Turns PyTorch checkpoints into 4-bit ONNX models, and runs them. Start with `deltaport.load`."""
 
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from export.build import build
     from runtime import Conversation, DeltaportError, Logprob, Message, Model
 
+__version__ = "0.2.0"
 __all__ = ["Conversation", "DeltaportError", "Logprob", "Message", "Model", "build", "load"]
 
 
@@ -24,8 +25,6 @@ def load(model: str | Path, *arguments: Any, **options: Any) -> Model:
 
 
 def __getattr__(name: str) -> object:
-    if name == "__version__":
-        return metadata.version(__name__)
     if name == "build":
         return import_module("deltaport.builder").exporter("build").build
     if name in __all__:

@@ -28,7 +28,8 @@ class User:
         self.folder, self.store = folder, folder / "home" / "models"
         for name in ("export", "runtime", "quantize"):
             (folder / f"{name}.py").write_text("raise SystemExit('the script of the user ran')")
-        self.environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
+        kept = {key: value for key, value in os.environ.items() if not key.startswith("HF_") or "SYMLINKS" in key}
+        self.environment = kept | {
             "HF_ENDPOINT": hub.url,
             "HF_HOME": str(folder / "hf"),
             "HF_TOKEN": "mock",

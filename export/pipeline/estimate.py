@@ -70,8 +70,8 @@ class Estimate:
             if part != "head":
                 floats = sum(map(math.prod, within(part, shapes.tensors).values()))
                 floats -= 0 if priced else weights - int(held)  # a backward pass keeps every expert
-                # The moments, twice if sensitivity is measured, and two more of the widest while it is factored.
-                moments = (1 + bool(priced)) * sum(squares) + 2 * max(squares, default=0) if tokens else 0
+                # The moments, twice if sensitivity is measured, and three more of the widest for its correction.
+                moments = (1 + bool(priced)) * sum(squares) + 3 * max(squares, default=0) if tokens else 0
                 memory = max(memory, 4 * max(2 * floats, floats + moments))  # loading merges copies of the matrices
         if priced:  # one window's probabilities over the whole table, with their running sums and squares
             memory = max(memory, 3 * 4 * WINDOW * definition.table_rows)

@@ -18,10 +18,9 @@ from runtime.text.parser import Piece
 
 
 def is_terminal(stream: TextIO) -> bool:
-    match stream:
-        case io.TextIOWrapper(buffer=io.FileIO() | io.BufferedIOBase(raw=io.FileIO())) if sys.platform == "win32":
-            return False  # NUL claims to be one, but is not opened as a console
-    return stream.isatty()
+    """Windows says that NUL is one too. But Python opens it as a file, and not as a console."""
+    buffer = getattr(stream, "buffer", None)
+    return stream.isatty() and not (sys.platform == "win32" and isinstance(getattr(buffer, "raw", buffer), io.FileIO))
 
 
 def read_lines() -> Iterator[str]:

@@ -19,8 +19,8 @@ def exporter(module: str) -> Any:
     return import_module(f"export.{module}")
 
 
-def build(model: str, output: str | Path | None, hint: str | None = None, **options: Any) -> str:
-    """Builds with progress on standard error, and returns the summary. `hint` is the command that runs the result."""
+def build(model: str, output: str | Path | None, stored: str | None = None, **options: Any) -> str:
+    """Builds with progress on standard error, and returns the summary. `stored` is its name in the store."""
     exporter("pipeline.progress").show_progress()
     builder = exporter("build")
-    return builder.summary(builder.build(model, output, **options), hint)
+    return builder.summary(builder.build(model, output, **options), "deltaport run", stored)

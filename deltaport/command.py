@@ -69,7 +69,7 @@ def _build(call: Call) -> None:
         print(builder.build(model, output, **options))
         return
     with store.locked(name := options["name"] or default_name(model)):
-        print(builder.build(model, store.folder(name), f"deltaport run {name}", **options))
+        print(builder.build(model, store.folder(name), name, **options))
 
 
 def _list(call: Call) -> None:

@@ -52,7 +52,7 @@ def _add(model: str, name: str, from_hub: bool) -> None:
     from deltaport import builder, sharing  # the hub's client takes long to import
 
     if not (from_hub and sharing.pull(name)):
-        print(builder.build(model, store.folder(name), hint=f"deltaport run {name}"), file=sys.stderr)
+        print(builder.build(model, store.folder(name), name), file=sys.stderr)
 
 
 def _local_name(path: Path) -> str:

@@ -48,8 +48,8 @@ def model_bytes(bundle: Built) -> int:
     return sum(file.stat().st_size for file in [bundle.folder / WEIGHTS, *bundle.folder.rglob("*.onnx*")])
 
 
-def summary(bundle: Built, hint: str | None = None) -> str:
-    """`hint` is the command that runs a bundle."""
+def summary(bundle: Built, command: str = "python -m runtime.chat", name: str | None = None) -> str:
+    """It ends with the `command` that runs the bundle, by its stored `name` or its folder."""
     folder = bundle.folder.relative_to(Path.cwd()) if bundle.folder.is_relative_to(Path.cwd()) else bundle.folder
     widths = Counter(matrix.bits for matrix in bundle.manifest.matrices.values())
     contents = ", ".join(f"{count} matrices at {bits} bits" for bits, count in sorted(widths.items())) or "float32"
@@ -70,7 +70,7 @@ def summary(bundle: Built, hint: str | None = None) -> str:
     if isinstance(bundle, GenaiFolder):
         return "\n".join([*lines, "", f"Load it with onnxruntime_genai.Model({str(folder)!r})"])
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return "\n".join([*lines, "", f"Chat with it: {hint or f'python -m runtime.chat {quote([str(folder)])}'}"])
+    return "\n".join([*lines, "", f"Chat with it: {command} {quote([name or str(folder)])}"])
 
 
 def make_parser(default_output: str = "NAME-QUANT[-genai]") -> argparse.ArgumentParser:

@@ -22,15 +22,13 @@ def answer(model, messages, max_tokens):
 
 
 def test_the_tiny_checkpoint_recalls_a_code_with_the_logits_of_the_cpu(tiny, tiny_bundle):
-    cpu, messages = Model.load(tiny_bundle, "cpu"), []
+    messages = []
     for question in ("My code is 48213.", "What is violin?", "What is my code?"):
         messages.append({"role": "user", "content": question})
-        messages.append({"role": "assistant", "content": answer(cpu, messages, 14)})
+        messages.append({"role": "assistant", "content": answer(tiny, messages, 14)})
     assert messages[-1]["content"] == "Your code is 48213."
-    tokens = cpu.tokenizer.encode_chat(messages, add_generation_prompt=False)
-    expected, found = cpu.logits(tokens), tiny.logits(tokens)
-    assert "48213" in cpu.tokenizer.decode(found[-12:].argmax(1).tolist())
-    assert mean_kl(expected, found) < 2e-3
+    tokens = tiny.tokenizer.encode_chat(messages[:-1])
+    assert mean_kl(Model.load(tiny_bundle, "cpu").logits(tokens), tiny.logits(tokens)) < 2e-3
 
 
 @pytest.mark.usefixtures("own_programs_only")

@@ -1,5 +1,4 @@
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -7,6 +6,7 @@ from runtime import DeltaportError
 from runtime.engine import sequence
 from runtime.generation.sampling import Sampling
 from tests.checkpoints import llama, reference, save_random
+from tests.footprints import in_new_process, sizes_after_conversations
 from tests.programs import LIKELIEST, Oracle, open_program, random_tokens
 
 GREEDY = Sampling(temperature=0)
@@ -120,12 +120,8 @@ def test_bad_prompts_are_refused_at_once(hybrid, tokens, message):
 
 
 def test_memory_stays_flat_over_100_conversations_and_10_000_tokens(random_bundle):
-    decoder, sizes = open_program(random_bundle, "cpu", speculate=True, budget=2**20), []
-    for conversation in range(130):
-        prompt = random_tokens(5 + conversation * 37 % 200, conversation)
-        list(decoder.generate(prompt, GREEDY, 100, marks={3}))
-        sizes.append(psutil.Process().memory_info().rss)
-    assert sizes[-1] - sizes[29] < 16 * 2**20
+    sizes = in_new_process(sizes_after_conversations, random_bundle, 130)
+    assert sizes[-1] - sizes[29] < 8 * 2**20
 
 
 def test_a_reply_that_is_closed_between_verified_guesses_is_resumed_where_it_ended(hybrid):

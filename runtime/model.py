@@ -55,7 +55,7 @@ class Model:
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer, decoder: Decoder) -> None:
         self.bundle, self.tokenizer = bundle, tokenizer
         self._decoder: Decoder | None = decoder
-        self._line = Line()
+        self._line = Line(PROVIDERS[decoder.provider].exclusive)
         self.name = bundle.manifest.name
         self._stop_tokens = frozenset(bundle.manifest.chat.stop_tokens)
         self._guide = Guide(Vocabulary(tokenizer.stream().backend), bundle.manifest.vocabulary, self._stop_tokens)
@@ -95,10 +95,11 @@ class Model:
         self._line.close()
         self._guide.forget()
         if self._decoder:
-            device, self._decoder = self._decoder.runner.device, None
-            gc.collect()  # WebGPU gives memory back only once no buffer is left
-            device.close()
-            del device
+            with self._line.exclusive:
+                device, self._decoder = self._decoder.runner.device, None
+                gc.collect()  # WebGPU gives memory back only once no buffer is left
+                device.close()
+                del device
             return_freed_memory()
 
     @property

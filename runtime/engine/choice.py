@@ -57,13 +57,14 @@ def open_engine(bundle: Bundle, provider: str, context: int | None, wishes: Wish
     if wishes.threads is not None and not 1 <= wishes.threads <= 1024:
         raise DeltaportError(f"threads must be between 1 and 1024, not {wishes.threads}")
     check_context(bundle, context)
-    if provider == AUTO:
-        return _fastest(bundle, context, wishes)
-    try:
-        device = PROVIDERS[provider](bundle, wishes)
-        return _load(device, try_device(device, trust="success"), context)
-    except DeltaportError as error:
-        raise DeltaportError(f"cannot use {PROVIDERS[provider].label}: {error}") from error
+    with PROVIDERS.get(provider, Device).exclusive:
+        if provider == AUTO:
+            return _fastest(bundle, context, wishes)
+        try:
+            device = PROVIDERS[provider](bundle, wishes)
+            return _load(device, try_device(device, trust="success"), context)
+        except DeltaportError as error:
+            raise DeltaportError(f"cannot use {PROVIDERS[provider].label}: {error}") from error
 
 
 def in_float32(runner: Runner, context: int) -> Engine | None:

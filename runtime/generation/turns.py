@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from threading import Condition, Event, Thread, current_thread
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -99,7 +100,9 @@ class Turn[T](Iterator[T]):
 class Line:
     """The calls of one model. It holds them weakly, so one that is dropped is not finished."""
 
-    def __init__(self) -> None:
+    def __init__(self, exclusive: AbstractContextManager[object]) -> None:
+        self.exclusive = exclusive
+        """Held during a step, against other models on the device."""
         self.changed = Condition()
         """Guards the line and its turns. It is not held during a step."""
         self.waiting: WeakKeyDictionary[Turn[Any], None] = WeakKeyDictionary()
@@ -157,7 +160,8 @@ class Line:
     def _step(self, turn: Turn[Any], own: bool) -> None:
         item, failure = None, None
         try:
-            item = next(turn.steps)
+            with self.exclusive:
+                item = next(turn.steps)
         except Exception as error:
             failure = error
         except BaseException:  # Ctrl+C is meant for this thread, whichever call it has cut short.

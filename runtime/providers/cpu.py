@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,6 +25,7 @@ class _HostBuffer(Buffer):
 
 class Cpu(Device):
     provider, label = "cpu", "the CPU"
+    exclusive = nullcontext()
 
     def __init__(self, bundle: Bundle, wishes: Wishes) -> None:
         super().__init__(bundle, wishes)

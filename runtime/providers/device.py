@@ -4,9 +4,11 @@ import gzip
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from threading import RLock
 from typing import ClassVar
 
 import numpy as np
@@ -57,6 +59,8 @@ class Device(ABC):
     provider: ClassVar[Provider]
     label: ClassVar[str]
     """The provider's name in a sentence."""
+    exclusive: ClassVar[AbstractContextManager[object]] = RLock()
+    """Held for all work on a GPU. A process's sessions share one queue, and two threads in DirectML's crash it."""
     adapter: Adapter
 
     def __init__(self, bundle: Bundle, wishes: Wishes) -> None:

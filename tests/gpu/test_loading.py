@@ -1,6 +1,7 @@
 """Loading on a real GPU provider: its trial, its programs and its adapters."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -42,3 +43,15 @@ def test_an_adapter_is_chosen_by_name_and_an_unknown_one_is_refused(one_layer, p
     assert Model.load(one_layer, provider, 32, adapter=name[:5].upper()).adapter == name
     with pytest.raises(DeltaportError, match="there is no adapter 9"):
         Model.load(one_layer, provider, adapter=9)
+
+
+def test_a_model_loads_runs_and_closes_while_another_thread_runs_a_second(one_layer, provider):
+    def visit():
+        with Model.load(one_layer, provider, 32) as other:
+            return other.logits([1])
+
+    with Model.load(one_layer, provider, 32) as model, ThreadPoolExecutor(1) as thread:
+        expected, visitor = model.logits([1]), thread.submit(visit)
+        while not visitor.done():
+            assert np.array_equal(model.logits([1]), expected)
+        assert np.array_equal(visitor.result(), expected)

@@ -39,7 +39,7 @@ CALLS = {
 class Wilful:
     """Says its script for as long as it may. Otherwise it says anything, with a liking for markup and for ending."""
 
-    context = 2**16
+    provider, context = "cpu", 2**16
 
     def __init__(self, tokenizer, size, script):
         self.tokenizer, self.size, self.script = tokenizer, size, script

@@ -2,13 +2,15 @@
 
     python -m benchmarks.pictures DIR [--provider webgpu] [--genai CHECKPOINT FOLDER]
 
-Each row is a new process. The memory is the host's. On a GPU, an earlier picture has compiled the graphs.
+Each row is a new process. The memory is the host's. On a GPU, an earlier picture has compiled the graphs, and
+genai's row is the best of its settings.
 """
 
 import argparse
 import io
 import json
 import sys
+from operator import itemgetter
 from time import perf_counter
 
 from PIL import Image
@@ -54,13 +56,15 @@ def main() -> None:
         return
 
     ours = __spec__.name, options.bundle, f"--provider={options.provider}", "--only"
-    commands = {f"deltaport, {cap:,} tokens": [*ours, cap] for cap in (IMAGE_TOKENS, WHOLE)}
+    rows = {f"deltaport, {cap:,} tokens": [[*ours, cap]] for cap in (IMAGE_TOKENS, WHOLE)}
     if options.genai:
-        flags = ["--webgpu", *GENAI_SETTINGS[1]] * (options.provider == "webgpu")
-        commands[f"genai, {WHOLE:,} tokens"] = ["benchmarks.baselines.genai_picture", *options.genai, *flags]
+        settings = [["--webgpu", *each] for each in GENAI_SETTINGS] if options.provider == "webgpu" else [[]]
+        theirs = "benchmarks.baselines.genai_picture", *options.genai
+        rows[f"genai, {WHOLE:,} tokens"] = [[*theirs, *flags] for flags in settings]
     print("| | tower, s | first token, s | peak MiB |\n|---|---|---|---|")
-    for name, command in commands.items():
-        found = last_record(sys.executable, "-m", *command, f"--threads={options.threads}")
+    for name, commands in rows.items():
+        records = (last_record(sys.executable, "-m", *command, f"--threads={options.threads}") for command in commands)
+        found = min(records, key=itemgetter("first token"))
         print(f"| {name} | {found['tower']:.2f} | {found['first token']:.2f} | {found['peak MiB']:,.0f} |", flush=True)
 
 

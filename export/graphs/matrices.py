@@ -52,8 +52,8 @@ def in_slabs(t: Tracer, x: Tensor, weight: Tensor, step: int) -> Tensor:
     return torch.cat(parts, 1)
 
 
-def packed_product(t: Tracer, x: Tensor, matrix: Packed) -> Tensor:
-    """x (tokens, columns) times the transpose of a quantized (rows, columns) matrix."""
+def packed_product(t: Tracer, x: Tensor, matrix: Packed, bias: Tensor | None = None) -> Tensor:
+    """x (tokens, columns) times the transpose of a quantized (rows, columns) matrix. DirectML takes no `bias`."""
     if matrix.layout.bits == 2 and t.target.two_bits is None:
         matrix = _widened(t, matrix)
     (rows, blocks), layout, dtype = matrix.scales.shape, matrix.layout, t.target.products
@@ -62,7 +62,11 @@ def packed_product(t: Tracer, x: Tensor, matrix: Packed) -> Tensor:
     options = {"K": columns, "bits": layout.bits, "block_size": layout.block}
     if t.target.int8_activations:
         options["accuracy_level"] = 4
-    inputs = [x, matrix.codes, matrix.scales.to(dtype), *([] if matrix.zeros is None else [matrix.zeros])]
+    inputs: list[Tensor | None] = [x, matrix.codes, matrix.scales.to(dtype)]
+    if bias is not None:
+        inputs += [matrix.zeros, None, bias.to(dtype)]
+    elif matrix.zeros is not None:
+        inputs.append(matrix.zeros)
     return t.emit("com.microsoft::MatMulNBits", *inputs, like=Spec((len(x), rows), dtype), N=rows, **options)
 
 

@@ -7,6 +7,7 @@ from itertools import chain, repeat
 import numpy as np
 import onnx.parser
 import pytest
+import torch
 
 from export.graphs.targets.webgpu.rewrites import end_in_kernels
 from export.graphs.targets.webgpu.rules import PORTABLE_KERNELS
@@ -62,6 +63,16 @@ def test_the_provider_has_each_kernel_that_the_build_counts_on(device):
             call = f"{results} = {op}{CALLS.get(op, '(x)')}"
             model = graph(f"({dtype.replace('float32', 'float')}[2, 4] x) => (y) <{CONSTANTS}> {{ {call} }}")
             assert session_of(device, model).get_providers()[0] == "WebGpuExecutionProvider", (op, dtype)
+
+
+@pytest.mark.parametrize(("op", "approximate"), [("FastGelu", "tanh"), ("Gelu", "none")])
+def test_gelu_is_right_over_all_of_float16(device, op, approximate):
+    """Although the cube inside it overflows."""
+    x = np.append(sizes := np.geomspace(1e-3, 6e4, 200), -sizes).astype(np.float16)
+    session = session_of(device, graph(f"(float16[400] x) => (float16[400] y) {{ y = com.microsoft.{op}(x) }}"))
+    device.run(session, {"x": device.allocate(x)}, {"y": (y := device.allocate(0 * x))})
+    expected = torch.nn.functional.gelu(torch.from_numpy(x).float(), approximate=approximate)
+    np.testing.assert_allclose(device.read(y), expected, rtol=3e-3, atol=3e-3)
 
 
 def replayed(device, model):

@@ -1,7 +1,7 @@
 """WebGPU's own lowerings.
 
-Layers see the same types as on DirectML. But a float32 value that was only widened from float16 is added, normalized
-and rotated in float16, and widened again. The casts between such operators cancel, and never reach the graph.
+Layers see the same types as on DirectML. But a float32 value that was only widened from float16 is added, normalized,
+activated and rotated in float16, and widened again. The casts between such operators cancel, and never reach the graph.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.graphs import kernels
+from export.graphs.matrices import packed_product
 from export.graphs.target import Lowering
 from export.graphs.targets.webgpu.attention import attend, attend_all
 from export.graphs.tracer import Spec, Tracer
@@ -80,10 +81,18 @@ def _rotate(t: Tracer, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return kernels.rotate(t, half, cos.half(), sin.half()).to(x.dtype)
 
 
+def _gelu(t: Tracer, x: Tensor, approximate: str = "none") -> Any:
+    half = _narrow(t, x)
+    return NotImplemented if half is None or half is x else F.gelu(half, approximate=approximate).float()
+
+
 def _linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """Only a float16 `MatMul` by a transposed matrix has a kernel for one token. `Gemm` takes 20 times as long."""
-    if t.packed(weight):
+    if packed := t.packed(weight):
         half = _narrow(t, x)
+        if bias is not None and len(packed.scales) == len(weight):  # without fine rows, the kernel can add it
+            flat = (x if half is None else half).reshape(-1, x.shape[-1])
+            return packed_product(t, flat, packed, bias).reshape(*x.shape[:-1], len(weight)).float()
         return NotImplemented if half is None or half is x else F.linear(half, weight, bias)
     if len(weight) > FEW_ROWS or (half := _narrow(t, x)) is None:
         return NotImplemented
@@ -240,6 +249,7 @@ PORTABLE: dict[str, Lowering] = {
     "to": _to,
     "_to_copy": _to,
     "add": _add,
+    "gelu": _gelu,
     "linear": _linear,
     "slice": _slice,
     "deltaport::rms_norm": _rms_norm,

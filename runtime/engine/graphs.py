@@ -121,7 +121,7 @@ class Graphs:
     def keep(self, buffer: Buffer, name: str) -> None:
         """Copies a buffer to a named one, before a later run writes over it."""
         if name not in self.named:
-            self.named[name] = self.device.allocate(np.zeros(buffer.shape, buffer.dtype))
+            self.named[name] = self.device.zeros(buffer.shape, buffer.dtype)
         self.device.copy(buffer, self.named[name])
 
     def recall(self, values: np.ndarray, name: str) -> None:
@@ -151,7 +151,7 @@ class Graphs:
             if isinstance(port, Weight):
                 return self.device.weight(port, *layout_of(declared, width))
             if isinstance(port, Tape):
-                return owned(self.device, self._lanes[width].buffers, name, declared, min(width, VERIFY_WIDTH))
+                return owned(self.device.zeros, self._lanes[width].buffers, name, declared, min(width, VERIFY_WIDTH))
             if isinstance(port, State | Cache | Next) or port.kind in ("slots", "seen"):
                 assert sequence is not None
                 if port.kind == "seen":  # kept with the call, because a binding does not keep its array alive
@@ -161,7 +161,7 @@ class Graphs:
                     return sequence.buffer(port.of, sides[1])
                 return sequence.buffer(SLOTS if port.kind == "slots" else name, sides[0])
             owner = self.named if port.kind in routes else self._lanes[width].buffers
-            signals[port.kind] = owned(self.device, owner, routes.get(port.kind, port.kind), declared, width)
+            signals[port.kind] = owned(self.device.zeros, owner, routes.get(port.kind, port.kind), declared, width)
             return signals[port.kind]
 
         inputs = {declared.name: buffer(declared) for declared in session.get_inputs()}
@@ -178,10 +178,10 @@ class Graphs:
         return session
 
 
-def owned(device: Device, owner: dict[str, Buffer], name: str, declared: ort.NodeArg, rows: int) -> Buffer:
-    """The `owner`'s buffer for a port, which starts as zeros."""
+def owned(make: Callable[..., Buffer], owner: dict[str, Buffer], name: str, declared: ort.NodeArg, rows: int) -> Buffer:
+    """The `owner`'s buffer for a port. The first time, `make` gets its shape and type."""
     if name not in owner:
-        owner[name] = device.allocate(np.zeros(*layout_of(declared, rows)))
+        owner[name] = make(*layout_of(declared, rows))
     return owner[name]
 
 

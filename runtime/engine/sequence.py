@@ -64,7 +64,7 @@ class Sequence:
         if name in self._caches:
             return self._caches[name]
         if name not in self._sides[side]:
-            self._sides[side][name] = self._zeros(self._states[name].shape, self._states[name].dtype)
+            self._sides[side][name] = self.device.zeros(self._states[name].shape, self._states[name].dtype)
         return self._sides[side][name]
 
     def positions(self, slot: int, keys: Iterable[int] = ()) -> list[int]:
@@ -114,7 +114,7 @@ class Sequence:
         if self._caches:
             caches = self.device.resize(self.program, {name: self._caches[name] for name in layout}, rows, len(self))
         else:
-            caches = {name: self._zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
+            caches = {name: self.device.zeros(cache.shape(rows), cache.dtype) for name, cache in layout.items()}
         caches[SLOTS] = self.device.allocate(np.arange(rows, dtype=np.int32))
         # Last, so that a failure above loses nothing.
         self.calls, self._caches, self.capacity, self.rows = {}, caches, capacity, rows
@@ -137,6 +137,3 @@ class Sequence:
         for name, array in arrays.items():
             self.device.write(self.buffer(name, self.side), array)
         self.settle(keys[kept:], self.side)
-
-    def _zeros(self, shape: tuple[int, ...], dtype: str) -> Buffer:
-        return self.device.allocate(np.zeros(shape, dtype))

@@ -120,11 +120,9 @@ class Tower:
                 tensor = port.tensor.replace(f"{BLOCKS}0.", f"{BLOCKS}{block}.")
                 return self.device.weight(port.model_copy(update={"tensor": tensor}), *layout_of(declared, 0))
             if name in _SHARED:
-                return owned(self.device, shared, name, declared, self._sizes["context"])
+                return owned(self.device.zeros, shared, name, declared, self._sizes["context"])
             owner = shared if declared.name == "next.stream" else own
-            if declared.name not in owner:
-                owner[declared.name] = self.device.empty(*layout_of(declared, self._sizes["tokens"]))
-            return owner[declared.name]
+            return owned(self.device.empty, owner, declared.name, declared, self._sizes["tokens"])
 
         outputs = {declared.name: buffer(declared) for declared in session.get_outputs()}
         self.device.run(session, {declared.name: buffer(declared) for declared in session.get_inputs()}, outputs)

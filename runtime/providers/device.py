@@ -95,6 +95,9 @@ class Device(ABC):
     def read(self, buffer: Buffer) -> np.ndarray:
         """The buffer's contents, valid until the buffer is next written."""
 
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        return self.allocate(np.zeros(shape, dtype))
+
     def empty(self, shape: tuple[int, ...], dtype: str) -> Buffer:
         """A buffer for a graph to fill."""
         return self.allocate(np.empty(shape, dtype))

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from runtime.bundle import MANIFEST
 from runtime.bundle.locks import patiently
 from runtime.errors import DeltaportError
@@ -47,6 +45,8 @@ def find(name: str) -> str | None:
 @contextmanager
 def locked(name: str) -> Iterator[None]:
     """Waits for any other command that is changing this model. The system drops the lock of one that dies."""
+    from filelock import FileLock, Timeout  # slow to import, and a chat with a stored model takes no lock
+
     file = folder(name.lower(), "locks")
     file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(file)

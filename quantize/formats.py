@@ -86,14 +86,14 @@ class QuantizedMatrix:
             raise QuantizationError("its weights are too large for float16 scales")
 
     @classmethod
-    def stack(cls, slabs: list[Self]) -> Self:
-        """Joins runs of rows."""
+    def stack(cls, slabs: list[Self], order: slice | Tensor = slice(None)) -> Self:
+        """Joins runs of rows, and takes them in `order`."""
         return cls(
             slabs[0].format,
             slabs[0].columns,
-            torch.cat([slab.codes for slab in slabs]),
-            torch.cat([slab.scales for slab in slabs]),
-            torch.cat([slab.zeros for slab in slabs]),
+            torch.cat([slab.codes for slab in slabs])[order],
+            torch.cat([slab.scales for slab in slabs])[order],
+            torch.cat([slab.zeros for slab in slabs])[order],
         )
 
     def dequantize(self, rows: slice | Tensor = slice(None)) -> Tensor:

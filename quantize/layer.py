@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from quantize.coupling import quantize_in_groups
 from quantize.feedback import ErrorFeedback
 from quantize.formats import Format, QuantizedMatrix, fine_format
 from quantize.groups import ScaleGroup
@@ -81,6 +82,8 @@ class LayerCalibration:
             leader: Moments(leader.in_features, leader.weight.device) for leader in dict.fromkeys(self.leaders.values())
         }
         sinks = (reader for module in layer.modules() for reader in getattr(module, "sink_readers", tuple)())
+        self.couplings: Mapping[str, Tensor] = {}
+        """For the matrices whose sensitivity was measured, the summary of a `Coupling`."""
         self.sinks = {self.leaders[reader] for reader in sinks if reader in self.leaders}
 
     @contextmanager
@@ -110,11 +113,17 @@ class LayerCalibration:
             if linear is but:
                 self.moments[self.leaders[linear]] = moments[linear]
                 continue
-            matrix = _refined(ErrorFeedback(moments[linear], formats[name]).quantize(linear.weight), linear.weight)
+            matrix = self._with_feedback(name, moments[linear], formats[name])
             error = relative_error(linear.weight, matrix, moments.pop(linear))
             linear.weight.copy_(matrix.dequantize())
             yield Result(name, matrix, error)
         self.groups, self.linears = (), {name: linear for name, linear in self.linears.items() if linear is but}
+
+    def _with_feedback(self, name: str, moments: Moments, form: Format) -> QuantizedMatrix:
+        weight, quantize = self.linears[name].weight, ErrorFeedback(moments, form).quantize
+        if name in self.couplings and form.bits < 8:  # fine rows come last, as they take up errors and add none
+            return _refined(*quantize_in_groups(weight, self.couplings[name], quantize, form.fine_rows))
+        return _refined(quantize(weight), weight)
 
     def _rescale(self, group: ScaleGroup, formats: Mapping[nn.Linear, Format]) -> None:
         moments = self.moments[self.leaders[group.readers[0]]]

@@ -20,7 +20,7 @@ def build_with_fine_rows(checkpoint, folder, monkeypatch, **options):
 
     def formats(planner, tokens, workspace):
         rows = {name: range(rows) for name, (rows, _) in planner.shapes.matrices.items() if name.startswith("layers.")}
-        picks = {name: tuple(Random(name).sample(each, 16)) for name, each in rows.items()}
+        picks = {name: tuple(Random(name).sample(each, max(16, len(each) // 32 * 16))) for name, each in rows.items()}
         return {name: replace(form, fine_rows=picks.get(name, ())) for name, form in planner.uniform.items()}
 
     monkeypatch.setattr(Planner, "formats", formats)

@@ -106,6 +106,8 @@ class CalibratedParts(PlainParts):
 
     streams: Tensor
     """(2, windows, length, hidden): the next layer's input in the quantized model, and in the float one."""
+    coupling: Callable[[str], Tensor | None]
+    """Of a matrix's rows, if it was measured."""
 
     def quantize(self, part: str, module: nn.Module, formats: Formats) -> Iterator[Result]:
         if part.startswith(TOWER):  # no text reaches it
@@ -117,7 +119,8 @@ class CalibratedParts(PlainParts):
         for name, stage in stages(module).items():
             prefix, original = f"{name}." if name else "", partial(self._original, part, name)
             own = within(name, formats) if name else formats
-            for result in StageCalibration(part, stage, own, original, *self.streams).quantize():
+            couplings = {key: found for key in own if (found := self.coupling(f"{part}.{prefix}{key}")) is not None}
+            for result in StageCalibration(part, stage, own, couplings, original, *self.streams).quantize():
                 yield replace(result, name=prefix + result.name)
         self.layer_errors[part] = torch.cat(list(map(token_errors, *self.streams, strict=True))).mean().item()
 

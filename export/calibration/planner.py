@@ -17,8 +17,10 @@ from export.pipeline.source import Source
 from export.pipeline.workspace import Workspace
 from quantize.anchors import Anchors, anchor_count, likelihoods
 from quantize.budget import allocate, choices
+from quantize.coupling import sketching
 from quantize.errors import QuantizationError
 from quantize.formats import Format
+from quantize.layer import quantized_linears
 from quantize.sensitivity import Costs, Sensitivity, layer_costs, lookup_costs
 from runtime.bundle.weights import EMBEDDING, OUTPUT
 from runtime.errors import DeltaportError
@@ -117,13 +119,17 @@ class Planner:
         costs = {OUTPUT: table_costs}
         for part in progress(dict.fromkeys(reversed(self.model.layers), 1), "Measuring sensitivity"):
             layer, forms = self.model.load(part), within(part, self.choices)
-            with RoutedExperts(layer).priced(forms, calibrated) as routed:
+            linears = {f"{part}.{key}": each for key, each in quantized_linears(layer).items()}
+            with (
+                RoutedExperts(layer).priced(forms, calibrated) as routed,
+                sketching(linears if self.settings.couples_rows else {}, workspace.save),
+            ):
                 found = layer_costs(
                     layer, partial(run_layer, layer), workspace.load(part), gradients, forms, calibrated
                 )
             costs |= {f"{part}.{key}": cost for key, cost in (found | routed).items()}
             workspace.discard(part)
-            del layer
+            del layer, linears
 
         rows = definition.checkpoint.rows(definition.embedding_name, tokens.flatten())
         lookups = lookup_costs(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -39,6 +39,7 @@ class StageCalibration:
     name: str
     module: nn.Module
     formats: Formats
+    couplings: Mapping[str, Tensor]
     original: Callable[[], nn.Module]
     """Loads the module again."""
     stream: Tensor
@@ -50,6 +51,7 @@ class StageCalibration:
         """A later result for a matrix replaces an earlier one. Routed experts come last, and are muted until then."""
         experts, writer = RoutedExperts(self.module), self._writer()
         calibration = sound_calibration(self.name, self.module, self._probe)
+        calibration.couplings = self.couplings
         with experts.muted() as expected, calibration.observing():
             self._advance(self.reference)
         with experts.muted():

@@ -14,6 +14,7 @@ from export.definition import Definition
 from export.pipeline.layout import Shapes, within
 from export.pipeline.settings import WINDOW, Settings
 from export.pipeline.workspace import Workspace
+from quantize.coupling import RANK
 from quantize.products import linear
 from runtime.bundle.vision import TOWER
 from runtime.bundle.weights import EMBEDDING, OUTPUT
@@ -45,7 +46,7 @@ class Estimate:
         cls, definition: Definition, shapes: Shapes, settings: Settings, tokens: int, nbytes: int, device: torch.device
     ) -> Self:
         """`tokens` counts the calibration text, and `nbytes` the bundle."""
-        work, memory, pricing = {}, 0, 0.0
+        work, memory, pricing, sketches = {}, 0, 0.0, 0
         priced = settings.priced_windows(math.ceil(tokens / WINDOW)) * WINDOW
         for part in definition.parts:
             names = [name for name in shapes.matrices if name.startswith(f"{part}.")]
@@ -66,19 +67,22 @@ class Estimate:
                 passes = 0 if part == "head" else 2.5
                 feedback = weights * FEEDBACK_WORK + 2 * sum(rows * columns**2 for rows, columns in matrices)
                 work[part] += tokens * (2 * passes * visited + 2 * sum(squares)) + factoring + feedback
-            pricing += priced * (6 * visited + sum(squares)) + factoring * bool(priced)
+            dense = [shapes.matrices[name] for name in names if name not in shapes.stacks and part != "head"]
+            sketch = sum(rows * min(rows, RANK) for rows, _ in dense) if settings.couples_rows else 0
+            sketches += sketch
+            pricing += priced * (6 * visited + sum(squares) + 4 * sketch) + factoring * bool(priced)
             if part != "head":
                 floats = sum(map(math.prod, within(part, shapes.tensors).values()))
                 floats -= 0 if priced else weights - int(held)  # a backward pass keeps every expert
                 # The moments, twice if sensitivity is measured, and three more of the widest for its correction.
                 moments = (1 + bool(priced)) * sum(squares) + 3 * max(squares, default=0) if tokens else 0
-                memory = max(memory, 4 * max(2 * floats, floats + moments))  # loading merges copies of the matrices
+                memory = max(memory, 4 * max(2 * floats, floats + moments + 3 * sketch))  # a load merges copies
         if priced:  # one window's probabilities over the whole table, with their running sums and squares
             memory = max(memory, 3 * 4 * WINDOW * definition.table_rows)
         streams = 8 * tokens * definition.hidden
         widest = max(columns for name, (_, columns) in shapes.matrices.items() if not name.startswith(TOWER))
         kept = 2 * streams if shapes.stacks else streams // 2 + 2 * tokens * widest  # for experts, or a correction
-        disk = nbytes + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
+        disk = nbytes + 4 * sketches + max(2 * streams, 4 * priced * definition.hidden * definition.depth)
         speed = EFFICIENCY * _operations_per_second(device)
         seconds = {part: amount / speed for part, amount in work.items()}
         return cls(memory, BASE_MEMORY + streams + kept, disk, seconds, sum(seconds.values()) + pricing / speed)

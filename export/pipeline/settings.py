@@ -39,7 +39,7 @@ class Settings(Record):
         None, description="choose each matrix's format for the best model within this size, such as 105MB or 15GiB"
     )
     thorough: bool = Field(
-        False, description="take longer for more accuracy at the same size, by choosing formats on all the text"
+        False, description="take longer for more accuracy at the same size, by measuring the loss on all the text"
     )
     block: Literal[16, 32, 64, 128] = Field(DEFAULT_BLOCK, description="how many weights share a scale")
     zero_points: bool = Field(DEFAULT_ZEROS, description="store a zero point for each block")
@@ -88,6 +88,11 @@ class Settings(Record):
     @property
     def chooses_formats(self) -> bool:
         return self.max_size is not None or self.thorough
+
+    @property
+    def couples_rows(self) -> bool:
+        """Feedback across rows needs the gradients of all the text, or it would favour the text's own kind."""
+        return self.thorough and self.quant == "awq"
 
     def priced_windows(self, windows: int) -> int:
         """How many of the text's windows sensitivity is measured on."""

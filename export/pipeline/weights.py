@@ -79,7 +79,8 @@ def write_weights(source: Source, settings: Settings, workspace: Workspace) -> s
         writer = WeightWriter(file, Layout.of(shapes, journal.formats))
         common = definition, writer, journal.formats, device, tokens
         if settings.quant == "awq":
-            parts: PlainParts = CalibratedParts(*common, streams=_streams(source, tokens, journal, workspace))
+            streams = _streams(source, tokens, journal, workspace)
+            parts: PlainParts = CalibratedParts(*common, streams=streams, coupling=workspace.find)
         else:
             parts = PlainParts(*common)
         for part in progress(estimate.seconds_by_part, "Quantizing", skip=len(journal.done)):

@@ -113,6 +113,9 @@ class Workspace:
         # The copy has PyTorch's alignment, on which the last bits of a matrix product can depend.
         return torch.from_numpy(np.load(self.scratch / f"{name}.npy")).clone()
 
+    def find(self, name: str) -> Tensor | None:
+        return self.load(name) if (self.scratch / f"{name}.npy").exists() else None
+
     def discard(self, name: str) -> None:
         patiently((self.scratch / f"{name}.npy").unlink, missing_ok=True)
 

@@ -12,7 +12,7 @@ from quantize.layer import round_layer
 from quantize.sensitivity import layer_costs
 from tests.checkpoints import llama, mean_kl, qwen, reference, save_random
 from tests.fine_rows import CALLS, TOKENS, build_with_fine_rows
-from tests.programs import logits_in_calls, open_program
+from tests.programs import logits_in_calls, open_program, random_tokens
 
 FORM = Format(4, 32, zeros=True)
 
@@ -40,11 +40,12 @@ def test_the_rows_that_the_loss_depends_on_are_offered_first():
 @pytest.mark.parametrize("quant", ["rtn", "awq"])
 def test_every_program_computes_the_stored_weights(tmp_path, monkeypatch, quant):
     checkpoint = save_random(qwen(), tmp_path / "checkpoint")
-    options, exact = {"quant": quant, "calibration_tokens": 512}, reference(checkpoint)(TOKENS)
-    uniform = build(checkpoint, tmp_path / "uniform", olive=False, check=False, **options).folder
-    usual = logits_in_calls(open_program(uniform, "cpu-plain"), TOKENS, CALLS)
+    options, text = {"quant": quant, "calibration_tokens": 512}, random_tokens(400)
+    uniform = build(checkpoint, tmp_path / "uniform", olive=False, check=False, **options)
     bundle, expected = build_with_fine_rows(checkpoint, tmp_path / "bundle", monkeypatch, **options)
-    assert mean_kl(exact, expected) < mean_kl(exact, usual)
+    usual, fine = (logits_in_calls(open_program(each.folder, "cpu-plain"), text, [400]) for each in (uniform, bundle))
+    exact = reference(checkpoint)(text)
+    assert mean_kl(exact, fine) < mean_kl(exact, usual)
     for program, bound in {"cpu-plain": 1e-6, "dml-plain": 1e-6, "dml": 2e-3, "webgpu": 2e-3}.items():
         found = logits_in_calls(open_program(bundle.folder, program, 64, provider="cpu"), TOKENS, CALLS)
         assert mean_kl(expected, found) < bound, program

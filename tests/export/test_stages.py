@@ -31,7 +31,7 @@ def residual(kind=MLP):
 
 def calibrate(stage, stream, reference, bits=8):
     original, formats = copy.deepcopy(stage), dict.fromkeys(quantized_linears(stage), Format(bits, 32, zeros=False))
-    return list(StageCalibration("stage", stage, formats, lambda: original, stream, reference).quantize())
+    return list(StageCalibration("stage", stage, formats, {}, lambda: original, stream, reference).quantize())
 
 
 def test_an_error_that_its_input_predicts_shrinks_on_other_tokens():

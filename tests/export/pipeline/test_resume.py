@@ -81,6 +81,17 @@ def test_a_stopped_build_resumes_at_its_layer_and_spares_the_old_bundle(
     assert list(tmp_path.iterdir()) == [output]
 
 
+def test_a_thorough_build_resumes_with_the_couplings_that_it_measured(checkpoint, tmp_path, monkeypatch):
+    options = OPTIONS | {"thorough": True}
+    whole = contents(build(checkpoint, tmp_path / "whole", **options).folder)
+    Parts(monkeypatch, "layers.1", KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        build(checkpoint, tmp_path / "out", **options)
+    assert contents(build(checkpoint, tmp_path / "out", **options).folder) == whole
+    monkeypatch.setattr(Workspace, "find", lambda *_: None)
+    assert contents(build(checkpoint, tmp_path / "uncoupled", **options).folder) != whole
+
+
 def change_a_weight(checkpoint):
     file = checkpoint / "model.safetensors"
     before, tensors = file.stat(), {name: tensor.clone() for name, tensor in load_file(file).items()}

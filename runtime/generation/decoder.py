@@ -43,6 +43,7 @@ class Decoder:
         self.speculator = Speculator(self.runner, self.drafter, engine.costs) if speculates else None
         self._manifest, self._origin = device.bundle.manifest, np.frombuffer(program.fingerprint.encode(), np.uint8)
         self._engine = engine
+        device.free_after(self, engine)
         self._cuts: list[int] | None = None
         """Those of the latest prompt, if its reply is repeatable."""
 

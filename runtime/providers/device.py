@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -141,6 +142,16 @@ class Device(ABC):
     def close(self) -> None:
         """Lets go of whatever holds weights."""
         self._weights.clear()
+
+    @classmethod
+    def free_after(cls, owner: object, held: object) -> None:
+        """Keeps what holds buffers until its `owner` is gone, and then lets go of it between two steps."""
+
+        def free(box: list[object]) -> None:
+            with cls.exclusive:
+                box.clear()
+
+        weakref.finalize(owner, free, [held]).atexit = False
 
     def _resized_on_host(self, cache: Buffer, rows: int, kept: int) -> Buffer:
         array = np.zeros(_with_rows(cache, rows), cache.dtype)

@@ -1,7 +1,9 @@
 """Loading on a real GPU provider: its trial, its programs and its adapters."""
 
+import gc
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -55,3 +57,16 @@ def test_a_model_loads_runs_and_closes_while_another_thread_runs_a_second(one_la
         while not visitor.done():
             assert np.array_equal(model.logits([1]), expected)
         assert np.array_equal(visitor.result(), expected)
+
+
+def test_a_dropped_model_is_not_freed_in_the_middle_of_anothers_step(one_layer, provider):
+    models = [Model.load(one_layer, provider, 32)]
+    device = weakref.ref(models[0].decoder.runner.device)
+
+    def step(_):
+        wait([thread.submit(lambda: (models.clear(), gc.collect()))], timeout=1)
+        return device() is not None
+
+    with Model.load(one_layer, provider, 32) as other, ThreadPoolExecutor(1) as thread:
+        assert other.in_turn(step)
+    assert device() is None
